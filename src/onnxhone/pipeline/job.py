@@ -6,6 +6,7 @@ import shlex
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -92,19 +93,23 @@ class Job:
                 f"{variant} needs {operator}, from opset {needed}", f"give --opset {needed}, or use int8-weights"
             )
 
+    @property
+    def _simplifying(self) -> dict[str, Any]:
+        return {"fixed_shapes": bool(self.options.input_shapes), "skip": self.target.skipped_rules}
+
     @cached_property
     def slim(self) -> tuple[ir.Model, Stats]:
         original, options = self.original, self.options
-        fixed, shapes = bool(options.input_shapes), options.data_options().sample_shapes
+        shapes = options.data_options().sample_shapes
         opset = fitting.opset_for(original.model, options, self.target)
         if not options.check:
             model = with_opset(original.model, opset or opset_of(original.model)).clone()
-            return model, simplify(model, fixed_shapes=fixed)
+            return model, simplify(model, **self._simplifying)
         if original.why_not_runnable is None:
             original.roles  # noqa: B018  (Samples that the model rejects stop the job here.)
         feeds = [sample.read() for sample in original.dataset.calibration[:1] if original.why_not_runnable is None]
         progress.say("simplifying")
-        return simplify_checked(original.model, feeds, fixed_shapes=fixed, opset=opset, sample_shapes=shapes)
+        return simplify_checked(original.model, feeds, opset=opset, sample_shapes=shapes, **self._simplifying)
 
     @cached_property
     def _wide(self) -> ir.Model:
@@ -112,7 +117,7 @@ class Job:
         model = self.slim[0]
         if retype.has_half(model):
             model = retype.widened(model)
-            simplify(model, fixed_shapes=bool(self.options.input_shapes))
+            simplify(model, **self._simplifying)
         return model
 
     def _quantize(self, variant: str) -> Quantized:
@@ -122,7 +127,7 @@ class Job:
         needed, _ = opset_needed(model, variant, bool(samples), self.target)
         if opset_of(model) < needed and not options.opset:
             model = with_opset(model, needed)
-            simplify(model, fixed_shapes=bool(options.input_shapes))
+            simplify(model, **self._simplifying)
         searching = bool(samples) and options.search and self.plan is None
         request = Request(
             variant,

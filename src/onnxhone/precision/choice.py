@@ -12,7 +12,8 @@ from onnxhone.precision.plan import FP32, STATIC, Form
 from onnxhone.precision.regions import activations, data_readers, exits, links
 from onnxhone.precision.statistics import Statistics
 from onnxhone.precision.units import Unit
-from onnxhone.targets.table import Costs, Target
+from onnxhone.targets.costs import Costs
+from onnxhone.targets.table import Target
 
 Choice = dict[Unit, Form]
 Errors = Callable[[Unit, Form], float]

@@ -9,7 +9,7 @@ from onnxhone.precision.layers import Layer
 from onnxhone.precision.plan import FP32, Form
 from onnxhone.precision.regions import exits
 from onnxhone.precision.statistics import Statistics
-from onnxhone.targets.table import Costs
+from onnxhone.targets.costs import Costs
 
 _ASSUMED_EXTENT = 8  # Of a dynamic dimension that no sample has sized.
 _COPYING_A_RUN = 5.0  # Nanoseconds.

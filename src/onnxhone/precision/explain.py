@@ -16,6 +16,7 @@ from onnxhone.precision.regions import exits
 from onnxhone.precision.selection import Selection
 from onnxhone.precision.statistics import Statistics
 from onnxhone.precision.units import Unit
+from onnxhone.targets.table import Target
 
 
 def _reason(unit: Unit, form: Form, fastest: Form, measured: Mapping[Form, float], total: float) -> str:
@@ -56,7 +57,9 @@ def describe(
     return replace(plan, layers={key_of(node): entries[node] for node in all_nodes(model.graph) if node in entries})
 
 
-def _obstacle(form: Form, node: ir.Node, layer: Layer | None, model: ir.Model, statistics: Statistics) -> str | None:
+def _obstacle(
+    form: Form, node: ir.Node, layer: Layer | None, model: ir.Model, statistics: Statistics, target: Target
+) -> str | None:
     if form == FP32 or (form == FP16_WEIGHTS and layer is not None):
         return None
     if form == FP16:
@@ -67,14 +70,11 @@ def _obstacle(form: Form, node: ir.Node, layer: Layer | None, model: ir.Model, s
         return "packed weights need a block, and integer forms take none"
     if form.packed and (layer.kind != "product" or form.is_integer):
         return "only the weights of a MatMul or a Gemm can be packed"
-    dynamic_product = form.name == DYNAMIC.name and layer.kind == "product"
-    if form.per_token and not dynamic_product:
+    if form.per_token and (form.name, layer.kind) != (DYNAMIC.name, "product"):
         return "per_token is for an int8-dynamic MatMul or Gemm"
-    if form.smooth and not (
-        dynamic_product
-        or (form.name == STATIC.name and layer.kind == "conv" and (layer.groups == 1 or layer.is_depthwise))
-    ):
-        return "smooth is for an int8-dynamic MatMul or Gemm, or an int8-static Conv"
+    smoothable = layer.kind == "product" or (layer.kind == "conv" and (layer.groups == 1 or layer.is_depthwise))
+    if form.smooth and (target.symmetric or not (form.is_integer and smoothable)):
+        return f"smooth is for a MatMul, Gemm or Conv on an integer kernel{', on other targets' * target.symmetric}"
     if form.name == DYNAMIC.name and (layer.kind not in ("product", "recurrent") or opset_of(model) < 11):
         return "it has no dynamic integer kernel at this opset"
     if form.name == STATIC.name:
@@ -86,14 +86,14 @@ def _obstacle(form: Form, node: ir.Node, layer: Layer | None, model: ir.Model, s
     return None
 
 
-def check_forms(plan: Plan, model: ir.Model, layers: dict[str, Layer], statistics: Statistics) -> None:
+def check_forms(plan: Plan, model: ir.Model, layers: dict[str, Layer], statistics: Statistics, target: Target) -> None:
     nodes = {key_of(node): node for node in all_nodes(model.graph)}
     for key, form in plan.forms.items():
         if key not in nodes:
             raise OnnxhoneError(
                 f"the plan names an unknown layer, {key!r}", "give the data that it was made with, or remove the entry"
             )
-        obstacle = _obstacle(form, nodes[key], layers.get(key), model, statistics)
+        obstacle = _obstacle(form, nodes[key], layers.get(key), model, statistics, target)
         if form == FP16 and any(other.bits <= 8 for other in plan.forms.values()):
             obstacle = "one plan cannot mix fp16 computation with integer forms"
         if obstacle:

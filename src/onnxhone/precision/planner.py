@@ -98,7 +98,7 @@ class _Planner:
         if request.samples:
             self._calibrate()
         if request.plan is not None:
-            check_forms(request.plan, self.model, self.layers, self.statistics)
+            check_forms(request.plan, self.model, self.layers, self.statistics, request.target)
             return Quantized(self._write(request.plan.forms), request.plan, len(self.reference.samples))
         choice, search = self._choose()
         plan = Plan(request.variant, request.target.name, self.hash, self.settings)

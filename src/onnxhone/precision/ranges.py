@@ -127,9 +127,9 @@ class Grids:
         low, high = min(max(float(found.low.min()), floor), 0), max(min(float(found.high.max()), ceiling), 0)
         return Grid.covering(*_clipped(found, low, high, self._method))
 
-    def divided(self, value: ir.Value, divisors: Array) -> Grid:
-        """Of a convolution's input, once each channel is divided."""
-        found = self._ranges[name_of(value)].per_channel(1, len(divisors))
+    def divided(self, value: ir.Value, divisors: Array, axis: int) -> Grid:
+        """Of a layer's input, once each channel is divided."""
+        found = self._ranges[name_of(value)].per_channel(axis, len(divisors))
         return Grid.covering(float((found.low / divisors).min()), float((found.high / divisors).max()))
 
     def per_channel(self, value: ir.Value, channels: int) -> tuple[Grid, ...]:

@@ -95,8 +95,10 @@ class Ladders:
         smoothing = (False, True) if smooths else (False,)
         if layer.kind == "conv" and self.scales_per_channel and (layer.groups == 1 or layer.is_depthwise):
             return [replace(form, smooth=smooth) for smooth in smoothing], ""
-        if form == STATIC or layer.kind != "product":
+        if layer.kind != "product" or self.target.symmetric:
             return [form], ""
+        if form == STATIC:
+            return [replace(form, smooth=smooth) for smooth in smoothing], ""
         return [
             replace(form, smooth=smooth, per_token=per_token) for per_token in (False, True) for smooth in smoothing
         ], ""

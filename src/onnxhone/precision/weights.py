@@ -109,7 +109,7 @@ class WeightStore:
             importance = moments.energy.mean(0) if moments else None
             scales = rounding.block_scales(matrix, form.bits, block, importance)
         else:
-            scales = self._channel_scales(matrix, limit, tied)
+            scales = self._channel_scales(matrix, limit, tied, divisors)
         bounds = (-8, 7) if form.bits == 4 else (-limit, limit)
         shortfall = None
         if owner is None or moments is None:
@@ -126,7 +126,7 @@ class WeightStore:
             stored = weight.from_matrix(codes.view(np.uint8) + np.uint8(128) if unsigned else codes)
         return Rounded(store(np.ascontiguousarray(stored)), scales, form.bits, block, 128 * unsigned, shortfall)
 
-    def _channel_scales(self, matrix: Array, limit: int, tied: list[Layer]) -> Array:
+    def _channel_scales(self, matrix: Array, limit: int, tied: list[Layer], divisors: Array | None) -> Array:
         scales = rounding.channel_scales(matrix, limit)
         for layer in tied:
             # A channel of near-zero weights must not be scaled so finely that its bias overflows int32.
@@ -134,6 +134,7 @@ class WeightStore:
             if inputs is not None:
                 results = self.statistics.ranges.get(name_of(exits(layer.node)[0])) if layer.kind == "conv" else None
                 largest = (0 if bias is None else np.abs(bias)[:, None]) + (results.reach.max() if results else 0)
-                step = max(float(inputs.reach.max()), 1e-6) / 255
+                reach = inputs.reach if divisors is None else inputs.reach.max() / divisors.max()
+                step = max(float(reach.max()), 1e-6) / 255
                 scales = np.maximum(scales, largest / (step * layer.gain * _BIAS_CODES), dtype=np.float32)
         return scales if self.settings.per_channel else np.full_like(scales, scales.max())

@@ -1,5 +1,7 @@
 """Each runtime's rules. Of those that apply to a node, the first counts."""
 
+from dataclasses import replace
+
 from onnxhone.model.graph import attribute
 from onnxhone.targets import rules
 from onnxhone.targets.rules import Rule, Rules, one_of
@@ -25,17 +27,38 @@ _not_on_tensorrt = one_of(
     SequenceMap SoftmaxCrossEntropyLoss SplitToSequence StringConcat StringNormalizer StringSplit TfIdfVectorizer
     Unique"""
 )
-_dynamic_kernel = one_of("MatMulInteger ConvInteger")
+# What the importers of OpenCV 5.1 and 4.14, and of OpenVINO 2026.5, do not know.
+_NOT_ON_OPENCV = """Bernoulli Col2Im ConcatFromSequence DeformConv DequantizePacked Expm1 GeGLU GlobalLpPool
+    GroupedMatMul Log1p LogCumSumExp MaxRoiPool MeanVarianceNormalization MelWeightMatrix Multinomial Optional
+    OptionalGetElement OptionalHasElement Pack RandomNormal RandomUniform RandomUniformLike RegexFullMatch
+    ReverseSequence STFT SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength
+    SequenceMap SplitToSequence StringConcat StringNormalizer StringSplit SwiGLU TensorScatter TfIdfVectorizer Unpack"""
+_NOT_ON_OPENCV_4 = """ AffineGrid And BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow
+    CastLike CausalConvWithState CenterCropPad Compress ConvInteger CumProd DFT Det DynamicQuantizeLinear EyeLike
+    GatherND GridSample HammingWindow HannWindow Hardmax If ImageDecoder IsInf IsNaN LinearAttention Loop
+    LpNormalization LpPool MatMulInteger MatMulNBits NegativeLogLikelihoodLoss NonMaxSuppression NonZero OneHot Or
+    RMSNormalization RNN RoiAlign RotaryEmbedding Scan Size SoftmaxCrossEntropyLoss Trilu Unique Xor"""
+_NOT_ON_OPENVINO = """Bernoulli BitCast CausalConvWithState CumProd DequantizePacked Det Expm1 GeGLU GroupedMatMul
+    ImageDecoder LinearAttention Log1p LogCumSumExp MelWeightMatrix Optional OptionalGetElement OptionalHasElement Pack
+    RegexFullMatch SequenceMap StringConcat StringNormalizer StringSplit SwiGLU TfIdfVectorizer Unpack"""
 
+
+def _lacking(names: str) -> Rule:
+    return Rule("rejected", "the importer does not know it", one_of(names))
+
+
+_UNKNOWN = Rule("rejected", "it is no operator of ONNX, so it needs a plug-in", rules.is_unknown)
+_NO_CLASSIC_MODELS = Rule("rejected", "the importer does not know it", lambda node: node.domain == "ai.onnx.ml")
+_FLOAT_POOL = Rule("wrong", "OpenCV 5 takes its floats for integers, and fails", rules.pools_floats_after_quantize)
 _UNFUSED = Rule("slow", "its weights are dequantized on every run", rules.dequantizes_on_each_run)
 _SIGNED = Rule("slow", "int8 activations have no fast kernel here; use uint8", rules.has_signed_operands)
 _CONV_INTEGER = Rule("slow", "it is no faster than a float Conv", one_of("ConvInteger"))
 _WEB_VERSIONS = {"opset": 26, "ir_version": 13}
 
-ORT = Rules((_UNFUSED, _SIGNED, _CONV_INTEGER))
-ORT_ARM = Rules((_UNFUSED, _CONV_INTEGER))
+ORT = Rules((_UNKNOWN, _UNFUSED, _SIGNED, _CONV_INTEGER))
+ORT_ARM = Rules((_UNKNOWN, _UNFUSED, _CONV_INTEGER))
 PORTABLE = Rules((Rule("rejected", "it is not a standard operator", rules.is_custom),))
-WEB = Rules((_UNFUSED, _SIGNED), **_WEB_VERSIONS)
+WEB = Rules((_UNKNOWN, _UNFUSED, _SIGNED), **_WEB_VERSIONS)
 WEBGPU = Rules(
     (
         Rule(
@@ -47,18 +70,29 @@ WEBGPU = Rules(
     ),
     **_WEB_VERSIONS,
 )
-OPENCV = Rules(
+OPENCV_4 = Rules((_UNKNOWN, _lacking(_NOT_ON_OPENCV + _NOT_ON_OPENCV_4), _NO_CLASSIC_MODELS, _FLOAT_POOL))
+OPENCV_5 = Rules(
     (
-        Rule("wrong", "OpenCV 5 takes its floats for integers, and fails", rules.pools_floats_after_quantize),
+        _UNKNOWN,
+        _lacking(_NOT_ON_OPENCV),
+        _NO_CLASSIC_MODELS,
+        _FLOAT_POOL,
         Rule("slow", "it keeps the Conv before it in float", rules.has_activation_before_quantize),
-        Rule("slow", "OpenCV 4 rejects it, and 5 gains little or nothing", _dynamic_kernel),
-        Rule("slow", "OpenCV 4 rejects it, and 5 is several times slower than in float", one_of("MatMulNBits")),
+        Rule("slow", "it takes back what the integer kernel gains", one_of("DynamicQuantizeLinear")),
+        Rule("slow", "it is several times slower than in float", one_of("MatMulNBits")),
+        Rule("slow", "weights that are widened at load are packed again on every run", rules.multiplies_widened),
     )
 )
 OPENVINO = Rules(
     (
-        Rule("wrong", "scales per channel give wrong results; use QDQ", rules.is_per_channel_qlinear_conv),
-        Rule("slow", "it runs in float, with the conversions on top", _dynamic_kernel),
+        _UNKNOWN,
+        _lacking(_NOT_ON_OPENVINO),
+        replace(_NO_CLASSIC_MODELS, applies=lambda node: node.domain == "ai.onnx.ml" and node.op_type != "Normalizer"),
+        Rule(
+            "wrong", "scales per channel are applied along the wrong axis; use QDQ", rules.is_per_channel_qlinear_conv
+        ),
+        Rule("slow", "it has no 8-bit kernel, and the conversions come on top", one_of("MatMulInteger ConvInteger")),
+        Rule("slow", "it is not fused into a hard-swish; spell that out, or use HardSwish", rules.gates_its_own_input),
     )
 )
 TENSORRT = Rules(

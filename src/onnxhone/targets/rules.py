@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import onnx
 import onnx_ir as ir
 
 from onnxhone.model.graph import all_nodes, attribute, constant, constant_tensor, is_op, operand, producer
@@ -13,6 +14,8 @@ from onnxhone.model.opsets import opset_of
 Effect = Literal["rejected", "wrong", "slow"]
 Test = Callable[[ir.Node], bool]
 
+# ONNX Runtime registers these in the standard domain.
+_RUNTIME_EXTRAS = frozenset({"SimplifiedLayerNormalization", "Affine", "Crop", "ImageScaler", "ScaledTanh", "Scale"})
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -63,7 +66,12 @@ def one_of(names: str) -> Test:
 
 
 def is_custom(node: ir.Node) -> bool:
-    return node.domain not in ("", "ai.onnx.ml")
+    return not onnx.defs.has(node.op_type, node.domain)
+
+
+def is_unknown(node: ir.Node) -> bool:
+    """Neither standard nor ONNX Runtime's own."""
+    return is_custom(node) and not node.domain.startswith("com.microsoft") and node.op_type not in _RUNTIME_EXTRAS
 
 
 def _dtype(node: ir.Node, slot: int) -> ir.DataType | None:
@@ -92,6 +100,17 @@ def dequantizes_on_each_run(node: ir.Node) -> bool:
         readers = list(readers[0].outputs[0].consumers())
     requantized = len(readers) == 1 and is_op(readers[0], "QuantizeLinear")
     return not (is_op(node, "Conv") and _dequantized(node, 0) and requantized)
+
+
+def multiplies_widened(node: ir.Node) -> bool:
+    """A float product whose weights are stored narrow."""
+    source = producer(operand(node, 1), "DequantizeLinear", "Cast") if is_op(node, "MatMul", "Gemm") else None
+    return source is not None and constant_tensor(source.inputs[0]) is not None and not _dequantized(node, 0)
+
+
+def gates_its_own_input(node: ir.Node) -> bool:
+    readers = node.outputs[0].consumers() if is_op(node, "HardSigmoid") else ()
+    return any(is_op(reader, "Mul") and node.inputs[0] in reader.inputs for reader in readers)
 
 
 def has_signed_operands(node: ir.Node) -> bool:

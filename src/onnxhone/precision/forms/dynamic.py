@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxhone.model.builder import Operand
 from onnxhone.model.tensors import Array
 from onnxhone.precision.forms.editing import reduce_axis, take_over
 from onnxhone.precision.forms.emitter import Emitter
@@ -33,10 +34,17 @@ def write_product(emit: Emitter, layer: Layer) -> None:
     shared = ("dynamic", layer.data, layer.node.graph, divisors is None, form.per_token)
     quantize, row_scales = emit.once(shared, lambda: _quantized_input(emit, layer, divisors, form.per_token))
     codes, scale, zero = quantize.outputs
-    scales = emit.channel_scales(layer)
-    weight_zero = emit.zero_points(layer, scales.shape) if emit.rounded(layer).zero_point else None
+    multiply_codes(emit, layer, codes, zero, build.op("Mul", scale, emit.channel_scales(layer)), row_scales)
+
+
+def multiply_codes(
+    emit: Emitter, layer: Layer, codes: Operand, zero: Operand, steps: Operand, row_scales: ir.Value | None = None
+) -> None:
+    """Replace the layer by a MatMulInteger, each unit of whose sums is worth `steps`."""
+    build, shape = emit.before(layer.node), emit.channel_scales(layer).shape
+    weight_zero = emit.zero_points(layer, shape) if emit.rounded(layer).zero_point else None
     sums = build.op("MatMulInteger", codes, emit.codes_by_column(layer), zero, weight_zero)
-    result = build.op("Mul", build.op("Cast", sums, to=ir.DataType.FLOAT), build.op("Mul", scale, scales))
+    result = build.op("Mul", build.op("Cast", sums, to=ir.DataType.FLOAT), steps)
     if row_scales is not None:
         result = build.op("Mul", result, row_scales)
     if (bias := emit.bias(layer)) is not None:

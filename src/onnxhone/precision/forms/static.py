@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxhone.model.builder import Builder
 from onnxhone.model.graph import attribute, constant, is_op, producer, sole_reader
 from onnxhone.model.tensors import Array
+from onnxhone.precision.forms.dynamic import multiply_codes
 from onnxhone.precision.forms.editing import set_bias, set_operand, take_over
 from onnxhone.precision.forms.emitter import Emitter
 from onnxhone.precision.layers import Layer
@@ -33,8 +34,9 @@ class _Placement:
 
     def write(self) -> None:
         for node in [node for node in self.emit.model.graph if node in self.integer or node in self.layers]:
-            if self.layers.get(node) in self.smoothed:
-                self._write_smoothed(self.layers[node])
+            if (layer := self.layers.get(node)) in self.smoothed and layer is not None:
+                node.replace_input_with(0, self._entering_smoothed(layer))
+                (self._write_smoothed_conv if layer.kind == "conv" else self._write_layer)(layer)
                 continue
             for slot, value in enumerate(node.inputs):
                 if value is not None and value in activations(node) and value not in self.grids:
@@ -119,6 +121,9 @@ class _Placement:
             (old,) = exits(layer.node)
             grid = self._exit_grid(layer.node, old)
             self._replace_conv(layer, scales, bias, grid, lambda build, codes: self._dequantize(build, codes, grid))
+        elif self.emit.target.multiplies_codes:
+            codes, _, zero = _codes_of(layer.data)
+            multiply_codes(self.emit, layer, codes, zero, np.asarray(scales * np.float32(self.grids[layer.data].scale)))
         elif self.emit.settings.format == "qoperator":
             self._write_matmul_operator(layer, scales, bias)
         else:  # A product's kernel gives floats directly.
@@ -127,24 +132,29 @@ class _Placement:
             if reader is not None and is_op(reader, "Add") and is_op(layer.last, "MatMul"):
                 reader.op_type = "Sum"  # ONNX Runtime would make the two a Gemm, and run that in float.
 
-    def _write_smoothed(self, layer: Layer) -> None:
+    def _entering_smoothed(self, layer: Layer) -> ir.Value:
+        """The layer's input with each channel divided: by a Q per channel, or before a product by a Mul."""
+        emit, data, key = self.emit, layer.data, self.emit.key(layer)
+        divisors = emit.weights.divisors(key, emit.forms[key])
+        if divisors is None:
+            return data if data in self.grids else self._entering(data, layer.node)
+
+        def enter() -> ir.Value:
+            build, grid = emit.before(layer.node), emit.grids.divided(data, divisors, layer.channel_axis)
+            if layer.kind == "product":
+                return self._pair(build, build.op("Mul", data, 1 / divisors), grid)
+            channels = [Grid(grid.scale * divisor, grid.zero) for divisor in divisors.tolist()]
+            return self._dequantize(build, build.op("QuantizeLinear", data, *self._parameters(channels), axis=1), grid)
+
+        return emit.once(("smoothed", data, id(divisors)), enter)
+
+    def _write_smoothed_conv(self, layer: Layer) -> None:
         """Between float neighbours, each channel can have its own grid at no cost.
 
         The Q before the layer and the DQ after it work per channel. The kernel sees one grid on either side, and the
         difference goes into its weights, their scales and its bias.
         """
-        emit, data, key = self.emit, layer.data, self.emit.key(layer)
-        divisors = emit.weights.divisors(key, emit.forms[key])
-
-        def enter() -> ir.Value:
-            build = emit.before(layer.node)
-            if divisors is None:
-                return self._entering(data, layer.node)
-            grid = emit.grids.divided(data, divisors)
-            channels = [Grid(grid.scale * divisor, grid.zero) for divisor in divisors.tolist()]
-            return self._dequantize(build, build.op("QuantizeLinear", data, *self._parameters(channels), axis=1), grid)
-
-        layer.node.replace_input_with(0, emit.once(("smoothed", data, id(divisors)), enter))
+        emit = self.emit
         grids, bias = emit.grids.per_channel(exits(layer.node)[0], layer.weight.channels), emit.bias(layer)
         steps, zeros = np.array(grids, np.float32).T
         self._replace_conv(
