@@ -1,6 +1,7 @@
 """The command line: flags in, tables out. Each command's file has `declare(parser)` and `run(arguments)`."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -37,15 +38,33 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _write_utf8() -> None:
+    """Windows would write redirected output in a legacy code page, which has few of the letters in models' names."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    _write_utf8()
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = make_parser().parse_args(words, argparse.Namespace(words=words))
     try:
         with Display() as display, progress.listening(display):
-            return int(arguments.run(arguments))
+            status = int(arguments.run(arguments))
+            sys.stdout.flush()
+            return status
     except OnnxhoneError as error:
-        print(printable(f"error: {error}"), file=sys.stderr)
-        return COULD_NOT_RUN
+        complaint = str(error)
+    except MemoryError:
+        complaint = "out of memory\nhint: use smaller samples or shapes, or a larger machine"
+    except OSError as error:
+        complaint = f"{error}\nhint: check the room and the permissions of the output and of TMPDIR"
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return INTERRUPTED
+    except Exception:  # Python's own status of 1 would read as a failed check.
+        sys.excepthook(*sys.exc_info())
+        complaint = "this is a fault in onnxhone\nhint: report it with the lines above"
+    print(printable(f"error: {complaint}"), file=sys.stderr)
+    return COULD_NOT_RUN

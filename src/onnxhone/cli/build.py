@@ -1,8 +1,6 @@
 """Write a model's variants, verify each, and say which to ship; or do so for every model in a recipe."""
 
 import argparse
-import io
-import sys
 
 from onnxhone.cli.flags import declare_options, given_options
 from onnxhone.cli.outcome import COULD_NOT_RUN, FAILED_CHECK, show
@@ -36,8 +34,6 @@ def _run_recipe(arguments: argparse.Namespace) -> int:
     result = build_zoo(
         arguments.model, arguments.output, variants=arguments.variants, **flags, **given_options(arguments)
     )
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would write a redirected table in a legacy code page.
-        sys.stdout.reconfigure(encoding="utf-8")
     if arguments.json:
         print(report.zoo_json(result), end="")
     elif "markdown" in arguments:

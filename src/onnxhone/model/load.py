@@ -2,23 +2,27 @@
 
 import logging
 import os
+from functools import partial
 from pathlib import Path, PureWindowsPath
+from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxhone.errors import OnnxhoneError, root_cause
-from onnxhone.model import hub, wire
+from onnxhone.model import hub, limits, wire
 from onnxhone.model.builder import make_names_unique
 from onnxhone.model.graph import all_nodes, all_values, name_of, subgraphs
-from onnxhone.model.skeleton import graph_protos, map_tensors, point_at
+from onnxhone.model.opsets import opset_of
+from onnxhone.model.skeleton import graph_protos, map_tensors, point_at, references
 from onnxhone.model.tensors import INLINE_BYTES, DiskTensor, WeightFile, spill
 
 Source = hub.Location | onnx.ModelProto
 
 _RAW_DATA, _FLOAT_DATA = 9, 4
 _FILES, _DATA_NAMES = "files", "data names"
+_MOST_HANDLES = 32  # Some exporters write a file for each weight, and macOS allows 256 open ones.
 _EXPORT_AGAIN = "export or download the model again"
 
 # What people pass by mistake, by the bytes at an offset.
@@ -46,44 +50,48 @@ def load(source: Source) -> ir.Model:
         file = WeightFile(hub.local_path(source).resolve())
     except OSError as error:
         raise OnnxhoneError(f"cannot read {source}: {error.strerror}", "give the path of an .onnx file") from None
-    return _deserialize(_read_skeleton(file, str(source)), str(source), source, file)
+    with file.opened() as handle:
+        skeleton = _read_skeleton(file, handle, str(source))
+    return _deserialize(skeleton, str(source), source, file)
 
 
-def _read_skeleton(file: WeightFile, label: str) -> onnx.ModelProto:
-    size, start = os.fstat(file.handle.fileno()).st_size, file.handle.read(32)
-    if not size:
+def _read_skeleton(file: WeightFile, handle: BinaryIO, label: str) -> onnx.ModelProto:
+    start = handle.read(32)
+    if not start:
         raise OnnxhoneError(f"{label} is empty", _EXPORT_AGAIN)
     for (offset, magic), (kind, remedy) in _LOOKALIKES.items():
         if start.startswith(magic, offset):
             raise OnnxhoneError(f"{label} is {kind}, not an ONNX model", remedy)
     try:
         pieces = wire.swap_tensors(
-            file.handle, size, lambda low, high: high - low >= INLINE_BYTES, lambda low, high: _hollow(file, low, high)
+            handle, file.size, lambda low, high: high - low >= INLINE_BYTES, partial(_hollow, file, handle)
         )
         return onnx.ModelProto.FromString(b"".join(pieces))  # type: ignore[arg-type]
     except (wire.WireError, DecodeError) as error:
+        if isinstance(error, wire.NestingError) or "MaxDepth" in str(error):
+            raise limits.too_deep(label) from None
         if isinstance(error, wire.TruncatedError) and start[0] == 0x08:  # A model starts with its IR version.
             raise OnnxhoneError(f"{label} is truncated: {error}", _EXPORT_AGAIN) from None
         raise OnnxhoneError(f"{label} is not an ONNX model, or is damaged ({error})", _EXPORT_AGAIN) from None
 
 
-def _hollow(file: WeightFile, start: int, end: int) -> list[wire.Piece]:
+def _hollow(file: WeightFile, handle: BinaryIO, start: int, end: int) -> list[wire.Piece]:
     """The serialized tensor, with its bytes replaced by a reference to where they are."""
     fields = []
-    for field in wire.fields(file.handle, start, end):
+    for field in wire.fields(handle, start, end):
         fields.append(field)
         if len(fields) > 100:  # Unpacked or string data, which only protobuf can read.
-            return [wire.read(file.handle, start, end)]
+            return [wire.read(handle, start, end)]
     data = [field for field in fields if field.number in (_RAW_DATA, _FLOAT_DATA) and field.kind == wire.DELIMITED]
     if len(data) == 1:
-        rest = wire.read(file.handle, start, data[0].start) + wire.read(file.handle, data[0].end, end)
+        rest = wire.read(handle, start, data[0].start) + wire.read(handle, data[0].end, end)
         tensor = onnx.TensorProto.FromString(rest)
         if tensor.data_location != tensor.EXTERNAL and (
             data[0].number == _RAW_DATA or tensor.data_type == tensor.FLOAT
         ):
             point_at(tensor, _own_location(file), data[0].payload, data[0].end - data[0].payload)
             return [tensor.SerializeToString()]
-    return [wire.read(file.handle, start, end)]
+    return [wire.read(handle, start, end)]
 
 
 def _own_location(file: WeightFile) -> str:
@@ -100,20 +108,39 @@ def _deserialize(
     if any(graph.sparse_initializer for graph in graph_protos(proto.graph)):
         raise OnnxhoneError(f"{label} has sparse initializers, which are not supported", "export it with dense weights")
 
+    defaults = (attr for function in proto.functions for attr in function.attribute_proto)
+    if any(attr.t.external_data or attr.tensors or attr.HasField("g") or attr.graphs for attr in defaults):
+        raise OnnxhoneError(
+            f"{label} has a function whose default attribute is a graph or is stored outside it",
+            "inline its functions, as onnx.inliner does",
+        )
+    for entry in (entry for tensor in references(proto) for entry in tensor.external_data):
+        if entry.key in ("offset", "length") and not entry.value.isdecimal():
+            raise OnnxhoneError(f"{label} is damaged: a weight has the {entry.key} {entry.value!r}", _EXPORT_AGAIN)
     files = {_own_location(file): file} if file else {}
 
     def open_data(name: str) -> WeightFile:
         if name not in files:
-            files[name] = WeightFile(_data_path(name, label, location))
+            try:
+                files[name] = WeightFile(_data_path(name, label, location))
+            except OSError as error:
+                raise OnnxhoneError(
+                    f"cannot read {name!r} of {label}: {error.strerror}", "check its permissions"
+                ) from None
+            if len(files) > _MOST_HANDLES:
+                files[name].close()
         return files[name]
 
     def attach(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if isinstance(tensor, ir.ExternalTensor):
             return _on_disk(tensor, open_data(str(tensor.location)), label)
-        if isinstance(tensor, ir.TensorProtoTensor) and tensor.nbytes >= INLINE_BYTES:
+        if isinstance(tensor, ir.StringTensor):
+            _check_length(tensor, len(tensor.string_data()), label, "strings")
+        elif isinstance(tensor, ir.TensorProtoTensor):
             content = tensor.tobytes()
             _check_length(tensor, len(content), label)
-            return spill(content, tensor.dtype, tensor.shape)
+            if len(content) >= INLINE_BYTES:
+                return spill(content, tensor.dtype, tensor.shape)
         if isinstance(tensor, ir.TensorProtoTensor) and file is None:  # Renaming it would change the caller's proto.
             return ir.TensorProtoTensor(onnx.TensorProto.FromString(tensor.raw.SerializeToString()))
         return tensor
@@ -131,6 +158,12 @@ def _deserialize(
         raise OnnxhoneError(f"{label} is damaged: it has names that are not UTF-8", _EXPORT_AGAIN)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    if opset_of(model) > (newest := onnx.defs.onnx_opset_version()):
+        raise OnnxhoneError(
+            f"{label} has opset {opset_of(model)}, and this onnx knows none above {newest}",
+            "upgrade onnx, or export it at a lower opset",
+        )
+    limits.check_calls(model, label)
     _sort(model.graph, label)
     make_names_unique(model.graph)
     model.meta[_FILES] = list(files.values()) if file else []
@@ -164,10 +197,11 @@ def _data_path(name: str, label: str, location: hub.Location | None) -> Path:
     return path.resolve()
 
 
-def _check_length(tensor: ir.TensorProtocol, length: int, label: str) -> None:
-    if length != tensor.nbytes:
+def _check_length(tensor: ir.TensorProtocol, length: int, label: str, unit: str = "bytes") -> None:
+    needed = tensor.nbytes if unit == "bytes" else tensor.size
+    if length != needed or min(tensor.shape.numpy(), default=0) < 0:
         raise OnnxhoneError(
-            f"{label} is damaged: tensor {tensor.name!r} {tensor.shape} has {length} bytes, not {tensor.nbytes}",
+            f"{label} is damaged: tensor {tensor.name!r} {tensor.shape} has {length} {unit}, not {needed}",
             _EXPORT_AGAIN,
         )
 
@@ -175,7 +209,7 @@ def _check_length(tensor: ir.TensorProtocol, length: int, label: str) -> None:
 def _on_disk(tensor: ir.ExternalTensor, file: WeightFile, label: str) -> ir.TensorProtocol:
     _check_length(tensor, tensor.nbytes if tensor.length is None else tensor.length, label)
     start = tensor.offset or 0
-    if start + tensor.nbytes > os.fstat(file.handle.fileno()).st_size:
+    if start + tensor.nbytes > file.size:
         raise OnnxhoneError(f"{file.path.name} is truncated: it ends before tensor {tensor.name!r}", _EXPORT_AGAIN)
     disk = DiskTensor(file, start, tensor.dtype, tensor.shape, tensor.name)
     return disk if disk.nbytes >= INLINE_BYTES else ir.Tensor(disk.numpy(), name=tensor.name)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from onnxhone.model.graph import constant_tensor, operand
+from onnxhone.model.graph import attribute, constant, constant_tensor, operand, producer
 from onnxhone.model.tensors import Array
 
 
@@ -60,3 +60,14 @@ def axes_in(axes: Iterable[int], rank: int) -> list[int]:
     if len(set(found)) != len(found):
         raise Unproven
     return found
+
+
+def never_stops_early(node: ir.Node) -> bool:
+    """Whether a Loop takes all its turns."""
+    body = attribute(node, "body")
+    if node.inputs[1] is not None and not scalar_of(node.inputs[1]):
+        return False
+    copy = producer(body.outputs[0], "Identity")
+    going_on = body.outputs[0] if copy is None else arg(copy)
+    fixed = constant(going_on)
+    return going_on is body.inputs[1] or (fixed is not None and bool(fixed.all()))

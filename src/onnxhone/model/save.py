@@ -6,8 +6,6 @@ import hashlib
 import io
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +19,7 @@ from onnxhone.model import wire
 from onnxhone.model.load import source_files
 from onnxhone.model.skeleton import embed, forget_place, place, point_at, references, to_skeleton, weight_files
 from onnxhone.model.tensors import CHUNK_BYTES, Span, WeightFile, is_being_read, release
+from onnxhone.model.workspace import Workspace
 
 PROTOBUF_LIMIT = 2**31 - 2**20
 _MAPPING_ALIGNMENT = 64 * 1024  # What Windows needs to map a weight.
@@ -93,16 +92,6 @@ def writing(path: Path) -> Iterator[None]:
         raise OnnxhoneError(f"cannot write {path}: {error.strerror}", "choose a writable folder with room") from None
 
 
-def _draft_prefix(destination: Path) -> str:
-    return f".onnxhone-{hashlib.sha256(os.fsencode(destination.name)).hexdigest()[:8]}-"
-
-
-def remove_drafts(destination: Path) -> None:
-    """Clear away what a killed process left beside the file that it was making."""
-    for folder in destination.parent.glob(f"{_draft_prefix(destination)}*"):
-        shutil.rmtree(folder, ignore_errors=True)
-
-
 class Draft:
     """Files in a hidden folder beside their destination, where they can be tried before they get their names."""
 
@@ -113,14 +102,17 @@ class Draft:
                 raise OnnxhoneError(f"{destination} is a folder", "give the path of the file to write")
             # The nearest folder that exists is on the right disk, and leaves nothing behind on failure.
             home = next(folder for folder in destination.absolute().parents if folder.exists())
-            self._folder = Path(tempfile.mkdtemp(prefix=_draft_prefix(destination), dir=home))
+            self._workspace = Workspace(home)
+        self._folder = self._workspace.path
         self.path = self._folder / destination.name
 
     def __enter__(self) -> "Draft":
         return self
 
     def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        for file in self._folder.iterdir():
+            release(file)
+        self._workspace.close()
 
     def write(self, model: ir.Model, external_data: bool = False) -> None:
         """Weights go to a data file on request, or when one file could not hold them."""
@@ -145,6 +137,7 @@ class Draft:
         with writing(target):
             target.parent.mkdir(parents=True, exist_ok=True)
             for file in (*data, self.path):
+                release(file)
                 release(target.with_name(file.name))
                 file.replace(target.with_name(file.name))
             for old in target.parent.glob(f"{glob.escape(target.name)}.*.data"):

@@ -1,12 +1,12 @@
 """Tensors whose bytes stay on disk: in the user's files, or in a scratch file for those we compute."""
 
+import gc
 import math
 import os
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,12 +17,24 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxhone.errors import OnnxhoneError
+from onnxhone.model.workspace import Workspace
 
 Array = NDArray[Any]
 
 INLINE_BYTES = 16 * 1024  # Smaller tensors live in the skeleton, where shape inference can read them.
 CHUNK_BYTES = 1024 * 1024
 _ALIGNMENT = 64
+_RENAMES_OPEN_FILES = os.name != "nt"
+
+
+def _stamp(handle: BinaryIO) -> tuple[int, int, int]:
+    status = os.fstat(handle.fileno())
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def _close(handle: BinaryIO) -> None:
+    with suppress(OSError):  # A full disk fails the last flush too.
+        handle.close()
 
 
 class WeightFile:
@@ -30,47 +42,47 @@ class WeightFile:
 
     def __init__(self, path: Path, mode: str = "rb") -> None:
         self.path = path
-        self.handle: Any = path.open(mode)
-        self._lock = threading.Lock()
-        weakref.finalize(self, self.handle.close)
+        self._handle: Any = path.open(mode)
+        self._lock, self._stamp = threading.Lock(), _stamp(self._handle)
+        self.size = self._stamp[0]
+        self.close = weakref.finalize(self, _close, self._handle)
         _open_files.add(self)
+
+    @contextmanager
+    def opened(self) -> Iterator[Any]:
+        """The handle, for one thread. Once that is closed, a new one each time."""
+        with self._lock:
+            if not self._handle.closed:
+                yield self._handle
+                return
+            with self.path.open("rb") as handle:
+                if _stamp(handle) != self._stamp:
+                    raise self._changed()
+                yield handle
+
+    def _changed(self) -> OnnxhoneError:
+        return OnnxhoneError(f"{self.path} changed while it was being read", "run the command again")
 
     def read(self, offset: int, length: int) -> Array:
         buffer = np.empty(length, np.uint8)
-        with self._lock:
-            self.handle.seek(offset)
-            if self.handle.readinto(buffer) != length:
-                raise OnnxhoneError(f"{self.path} shrank while it was being read", "run the command again")
+        with self.opened() as handle:
+            handle.seek(offset)
+            if handle.readinto(buffer) != length:
+                raise self._changed()
         return buffer
 
 
 class _Scratch(WeightFile):
     def __init__(self) -> None:
-        descriptor, name = tempfile.mkstemp(prefix="onnxhone-", suffix=".weights")
-        os.close(descriptor)
-        super().__init__(Path(name).resolve(), "r+b")
-        weakref.finalize(self, _discard, self.handle, self.path)
+        self._workspace = Workspace()
+        super().__init__(self._workspace.path / "weights", "w+b")
 
     def append(self, data: Array | bytes) -> int:
-        with self._lock:
-            offset = -(-self.handle.seek(0, os.SEEK_END) // _ALIGNMENT) * _ALIGNMENT
-            try:
-                self.handle.seek(offset)
-                self.handle.write(data)
-                self.handle.flush()
-            except OSError as error:
-                raise OnnxhoneError(
-                    f"cannot write temporary weights to {self.path.parent}: {error.strerror}",
-                    "free some space, or set TMPDIR to a larger disk",
-                ) from error
+        with self.opened() as handle:
+            offset = handle.seek(-(-handle.seek(0, os.SEEK_END) // _ALIGNMENT) * _ALIGNMENT)
+            handle.write(data)
+            handle.flush()
         return int(offset)
-
-
-def _discard(handle: BinaryIO, path: Path) -> None:
-    with suppress(OSError):  # A full disk fails the last flush too.
-        handle.close()
-    with suppress(OSError):
-        path.unlink()
 
 
 _open_files: weakref.WeakSet[WeightFile] = weakref.WeakSet()
@@ -82,10 +94,11 @@ def is_being_read(path: Path) -> bool:
 
 def release(path: Path) -> None:
     """Close our handles on a file that is about to be replaced, where the system requires that."""
-    if os.name == "nt":
+    if not _RENAMES_OPEN_FILES and is_being_read(path):
+        gc.collect()  # A session that is out of use may still have it mapped.
         for file in list(_open_files):
             if file.path == path.resolve():
-                file.handle.close()
+                file.close()
 
 
 @dataclass(frozen=True)
@@ -109,8 +122,8 @@ class Span:
         if hasattr(os, "copy_file_range") and self.length >= CHUNK_BYTES:
             out.flush()
             start = out.tell()
-            with suppress(OSError):
-                ends = self.file.handle.fileno(), out.fileno()
+            with suppress(OSError), self.file.opened() as handle:
+                ends = handle.fileno(), out.fileno()
                 while step := os.copy_file_range(*ends, self.length - done, self.offset + done, start + done):
                     done += step
             out.seek(start + done)
@@ -150,8 +163,13 @@ class DiskTensor(ir.ExternalTensor):
 
 def spill(data: Array | bytes, dtype: ir.DataType, shape: ir.Shape) -> DiskTensor:
     """Move a tensor's raw bytes to the scratch file."""
-    scratch = next((file for file in list(_open_files) if isinstance(file, _Scratch)), None) or _Scratch()
-    return DiskTensor(scratch, scratch.append(data), dtype, shape)
+    try:
+        scratch = next((file for file in list(_open_files) if isinstance(file, _Scratch)), None) or _Scratch()
+        return DiskTensor(scratch, scratch.append(data), dtype, shape)
+    except OSError as error:
+        raise OnnxhoneError(
+            f"cannot write temporary weights: {error.strerror}", "free some space, or set TMPDIR to a larger disk"
+        ) from error
 
 
 def store(array: Array) -> ir.TensorProtocol:

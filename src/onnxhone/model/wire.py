@@ -24,6 +24,10 @@ class TruncatedError(WireError):
     """A field runs past the end of its message."""
 
 
+class NestingError(WireError):
+    """Messages are nested deeper than protobuf reads."""
+
+
 class Piece(Protocol):
     """Bytes, or a stand-in for bytes that are still on disk."""
 
@@ -97,7 +101,7 @@ def swap_tensors(
 
     def rewrite(message: str, start: int, end: int, depth: int) -> list[Piece]:
         if depth > MAX_NESTING:
-            raise WireError(f"messages are nested more than {MAX_NESTING} deep")
+            raise NestingError
         if message == "tensor":
             return swap(start, end)
         pieces: list[Piece] = []

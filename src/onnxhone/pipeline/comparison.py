@@ -11,6 +11,7 @@ from onnxhone.measure.differences import OutputError, output_errors
 from onnxhone.measure.layer_errors import LayerErrors, layer_errors
 from onnxhone.model import hub
 from onnxhone.model.graph import name_of, required_inputs
+from onnxhone.model.limits import check_demands
 from onnxhone.model.load import Source, load
 from onnxhone.model.save import stored_size
 from onnxhone.pipeline import verdict
@@ -69,6 +70,7 @@ class Other:
 
     def __init__(self, source: Source, number: int) -> None:
         self.model = load(source)
+        check_demands(self.model)
         self.size_bytes = stored_size(self.model)
         self._stored: Path | ir.Model = self.model
         self.name = f"model {number}"

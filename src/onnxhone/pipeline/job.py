@@ -18,6 +18,7 @@ from onnxhone.model.load import Source, load
 from onnxhone.model.opsets import opset_of, with_opset
 from onnxhone.model.save import Draft, save_text
 from onnxhone.model.shapes import infer_shapes
+from onnxhone.model.tensors import is_being_read
 from onnxhone.pipeline import fitting, verdict
 from onnxhone.pipeline.notes import INTEGER_KERNELS, notes_on
 from onnxhone.pipeline.options import Options, listed
@@ -183,6 +184,8 @@ class Job:
             plan_path = folder / f"{output.stem}.plan.json" if plan else None
             if plan and plan_path:
                 save_text(plan.to_json(), plan_path)
+            if is_being_read(output):
+                self.original.unload()
             result = replace(result, path=draft.publish(folder), plan_path=plan_path)
         notes = notes_on(result, candidate.quantized, stale=None if result.ok or not output.exists() else output)
         return replace(result, notes=notes, accepting_flags=self._accepting_flags(result))

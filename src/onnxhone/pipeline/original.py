@@ -17,6 +17,7 @@ from onnxhone.measure.roles import Role, find_roles
 from onnxhone.model.builder import Names
 from onnxhone.model.contract import Contract, checker_complaint, freeze_weight_inputs
 from onnxhone.model.graph import all_nodes
+from onnxhone.model.limits import check_demands
 from onnxhone.model.load import Source, load
 from onnxhone.model.save import stored_size
 from onnxhone.model.shape_specs import parse_shapes
@@ -61,6 +62,8 @@ class Original:
         self.as_loaded = load(source)
         self.size_bytes = stored_size(self.as_loaded)
         self.model = self._prepared()
+        if options.check or options.data is not None:
+            check_demands(self.model)
         self.contract = Contract.of(self.model)
         self.dataset = read_dataset(self.model, self.location, options.data_options(), calibrating)
 
@@ -95,9 +98,13 @@ class Original:
         except RuntimeFailure as failure:
             return failure
 
-    @property
+    @cached_property
     def why_not_runnable(self) -> str | None:
         return self._loaded.cause if isinstance(self._loaded, RuntimeFailure) else None
+
+    def unload(self) -> None:
+        """The runtime maps the original's files, which Windows then refuses to replace."""
+        vars(self).pop("_loaded", None)
 
     def run(self, feed: Feed) -> list:  # type: ignore[type-arg]
         if isinstance(self._loaded, RuntimeFailure):

@@ -12,7 +12,7 @@ from onnxhone.model.shapes.inference import is_placeholder
 from onnxhone.model.tensors import Array
 from onnxhone.samples.feeds import Feed
 
-_MAX_ELEMENTS = 2**31
+_MAX_ELEMENTS = 2**28
 _PASS_THROUGH = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 

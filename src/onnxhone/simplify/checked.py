@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxhone import progress
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.contract import checker_complaint, freeze_weight_inputs
+from onnxhone.model.limits import check_demands
 from onnxhone.model.opsets import with_opset
 from onnxhone.samples.feeds import Feed, Outputs
 from onnxhone.samples.generated import generate
@@ -92,6 +93,7 @@ def simplify_checked(
     model, skipped = model.clone(), [skip] if isinstance(skip, str) else list(skip)
     if model.ir_version < 4:
         freeze_weight_inputs(model)
+    check_demands(model)
     name_random_nodes(model)
     start = model if opset is None else with_opset(model, opset)
 

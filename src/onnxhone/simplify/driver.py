@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.builder import Names
+from onnxhone.model.contract import checker_complaint
 from onnxhone.model.graph import all_nodes, constant_tensor, is_op, name_of, origins, set_origins
 from onnxhone.model.operands import Unproven
 from onnxhone.model.shapes import Inference
@@ -101,9 +102,11 @@ class Driver:
             except Unproven:
                 result = None
             except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
+                if invalid := checker_complaint(self._model):
+                    raise OnnxhoneError(f"the model is invalid: {invalid}", "export it again") from error
                 raise OnnxhoneError(
                     f"the rule {rule.name} failed on node {node.name!r}: {type(error).__name__}: {error}",
-                    f"check that the model is valid, or leave the rule out with --skip-fusion-patterns {rule.name}",
+                    f"leave the rule out with --skip-fusion-patterns {rule.name}",
                 ) from error
             if result is not None:
                 self.rewrites[rule.name] += 1

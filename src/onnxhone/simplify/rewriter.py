@@ -1,12 +1,15 @@
 """What a rule works with: the facts about the graph, and a way to add to it."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import time
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxhone.errors import OnnxhoneError
 from onnxhone.model.builder import Builder, Names, Operand
 from onnxhone.model.graph import all_graphs, all_nodes, all_values, name_of, origins, set_origins
 from onnxhone.model.operands import Unproven
@@ -14,6 +17,7 @@ from onnxhone.model.shapes import Inference
 from onnxhone.model.shapes.dims import Dims
 from onnxhone.simplify.matching import use_count
 
+FOLDING_SECONDS = 60.0
 _NODE_BYTES = 64  # What the file saves on the node that a constant replaces.
 _AXES_AS_INPUT = {"ReduceSum": 13, "Split": 13, "Squeeze": 13, "Unsqueeze": 13}  # The other reductions: 18.
 
@@ -30,6 +34,21 @@ class Budget:
         # A power of two, so that simplifying the result again draws the same line.
         self._each = max(2048, 1 << (weights // 256).bit_length())
         self._left = 16384 + weights // 20
+        self._seconds = 0.0
+
+    @contextmanager
+    def folding(self) -> Iterator[None]:
+        """Each fold is quick, but a file can ask for any number."""
+        if self._seconds > FOLDING_SECONDS:
+            raise OnnxhoneError(
+                f"computing the model's constants takes more than {FOLDING_SECONDS:g} s",
+                "leave them to the runtime, with slim --skip-optimizations constant_folding",
+            )
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self._seconds += time.monotonic() - start
 
     def check(self, added: int, replaced: Sequence[ir.Value | None], folded: bool = False) -> int:
         """What new constants that stand in for `replaced` would cost. Raises `Unproven` if that is too much."""

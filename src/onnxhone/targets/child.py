@@ -16,10 +16,10 @@ from onnxhone.model.graph import name_of
 from onnxhone.model.load import data_names, load
 from onnxhone.model.save import save
 from onnxhone.model.tensors import Array
-from onnxhone.targets.ort import RuntimeFailure
+from onnxhone.model.workspace import Workspace
+from onnxhone.targets.ort import PATIENCE_SECONDS, RuntimeFailure
 from onnxhone.targets.runners.pipe import Tensors, receive, send
 
-PATIENCE_SECONDS = 300.0  # For loading a model, or for running it once.
 _LONGEST_ERROR = 300
 
 
@@ -104,10 +104,10 @@ class ChildSession:
 
     def __init__(self, title: str, command: Sequence[str], model: ir.Model | Path, threads: int) -> None:
         self._title, self._command, self._lock = title, command, threading.Lock()
-        self._folder = tempfile.TemporaryDirectory()
+        self._folder = Workspace()
         self._child: Child | None = None
         try:
-            path = model.absolute() if isinstance(model, Path) else Path(self._folder.name, "model.onnx")
+            path = model.absolute() if isinstance(model, Path) else self._folder.path / "model.onnx"
             if isinstance(model, ir.Model):
                 save(model, path)
             stored = load(path)
@@ -137,4 +137,4 @@ class ChildSession:
         if self._child is not None:
             self._child.close()
         self._child = None
-        self._folder.cleanup()
+        self._folder.close()

@@ -3,6 +3,8 @@
 import json
 import os
 import tempfile
+import threading
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +20,7 @@ from onnxhone.errors import OnnxhoneError
 from onnxhone.model.skeleton import serialize_for_runtime
 from onnxhone.model.tensors import Array
 
+PATIENCE_SECONDS = 300.0  # For one run, on any runtime.
 _FATAL_ONLY = 4
 _jobs_on_machine = 1
 
@@ -26,7 +29,7 @@ class RuntimeFailure(OnnxhoneError):
     """The runtime refused to load or run a model."""
 
 
-def _failure(action: str, error: Exception) -> RuntimeFailure:
+def _failure(action: str, error: Exception | str) -> RuntimeFailure:
     return RuntimeFailure(f"ONNX Runtime cannot {action} the model: {str(error).rsplit(' : ', 1)[-1].strip()}")
 
 
@@ -110,6 +113,23 @@ def _share_one_arena() -> str:
     return "1"
 
 
+_runs: dict[int, tuple[Any, float]] = {}  # The options and the start of what each thread is running.
+
+
+@cache
+def _watch_runs() -> None:
+    """One thread for all, since starting a timer for each run would show in the timings."""
+
+    def watch() -> None:
+        while True:
+            time.sleep(1)
+            for options, start in list(_runs.values()):
+                if time.monotonic() - start > PATIENCE_SECONDS:
+                    options.terminate = True
+
+    threading.Thread(target=watch, name="onnxhone watchdog", daemon=True).start()
+
+
 class Session:
     """A loaded model. One that is still in memory reads its weights from the files that hold them."""
 
@@ -154,10 +174,16 @@ class Session:
             raise _failure("load", error) from None
 
     def run(self, feed: Mapping[str, Array], outputs: Sequence[str] | None = None) -> list[Any]:
+        _watch_runs()
+        _runs[threading.get_ident()] = self._quiet, time.monotonic()
         try:
             return list(self._session.run(outputs, feed, self._quiet))
         except Exception as error:
-            raise _failure("run", error) from None
+            raise _failure(
+                "run", f"it gave no answer in {PATIENCE_SECONDS:g} s" if self._quiet.terminate else error
+            ) from None
+        finally:
+            del _runs[threading.get_ident()]
 
 
 def kernels_run(model: ir.Model | Path, feed: Mapping[str, Array]) -> Counter[str]:

@@ -50,6 +50,13 @@ class Knowledge:
             raise Unproven
         return dims
 
+    def sizes(self, value: ir.Value | None) -> tuple[int, ...]:
+        """The shape, if it is all numbers."""
+        sizes = static(self.dims(value))
+        if sizes is None:
+            raise Unproven
+        return tuple(sizes)
+
     def dtype(self, value: ir.Value | None) -> ir.DataType:
         kind = self.about(value).type
         if type(kind) is not ir.TensorType:

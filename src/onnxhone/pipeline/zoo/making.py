@@ -8,7 +8,7 @@ from pathlib import Path
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model import hub
 from onnxhone.model.load import load, source_files
-from onnxhone.model.save import Draft, remove_drafts, save, save_text, writing
+from onnxhone.model.save import Draft, save, save_text, writing
 from onnxhone.pipeline.job import VARIANT_OPTIONS, Job
 from onnxhone.pipeline.options import Options
 from onnxhone.pipeline.original import runtime_for
@@ -66,7 +66,6 @@ class _Maker:
     def make(self, entry: Entry, fingerprint: str) -> Figures:
         with writing(entry.output):
             entry.output.parent.mkdir(parents=True, exist_ok=True)
-        remove_drafts(entry.output)
         path, figures = (_copy(entry), None) if entry.base == ORIGINAL else self._variant(entry)
         files = source_files(load(path))
         figures = figures or Figures(ORIGINAL, sum(file.stat().st_size for file in files))

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxhone.model.graph import all_nodes, attribute, constant, is_op, name_of, producer, subgraphs
-from onnxhone.model.operands import arg, scalar_of
+from onnxhone.model.graph import all_nodes, attribute, is_op, name_of, producer, subgraphs
+from onnxhone.model.operands import arg, never_stops_early, scalar_of
 from onnxhone.simplify.evaluate import is_random
 from onnxhone.simplify.matching import made_by, use_count
 from onnxhone.simplify.registry import rule
@@ -76,21 +76,12 @@ def _joined(first: ir.Node, second: ir.Node, branch: str, kept: list[ir.Value], 
     return inner.graph
 
 
-def _never_stops_early(node: ir.Node, body: ir.Graph) -> bool:
-    if node.inputs[1] is not None and not scalar_of(node.inputs[1]):
-        return False
-    copy = producer(body.outputs[0], "Identity")
-    going_on = body.outputs[0] if copy is None else arg(copy)
-    fixed = constant(going_on)
-    return going_on is body.inputs[1] or (fixed is not None and bool(fixed.all()))
-
-
 @rule("Loop")
 def unroll_short_loop(node: ir.Node, build: Rewriter) -> list[ir.Value] | None:
     """A Loop of a few iterations that cannot stop early -> its body, repeated"""
     body, trips = attribute(node, "body"), int(scalar_of(node.inputs[0]))
     nodes, carried = list(all_nodes(body)), [arg(node, index) for index in range(2, len(node.inputs))]
-    if not 0 < trips * max(len(nodes), 1) <= _MAX_UNROLLED_NODES or not _never_stops_early(node, body):
+    if not 0 < trips * max(len(nodes), 1) <= _MAX_UNROLLED_NODES or not never_stops_early(node):
         return None
     # Copies of a seeded generator would all draw the same numbers, and a custom operator may keep state too.
     if any(is_random(inner) or inner.domain for inner in nodes):

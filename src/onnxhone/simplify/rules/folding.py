@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnxhone.model.arithmetic import steps
 from onnxhone.model.graph import attribute, constant_tensor, is_op, subgraphs
 from onnxhone.model.kernels import MOVES
 from onnxhone.model.operands import Unproven, arg, tensor_of
@@ -15,8 +16,9 @@ from onnxhone.simplify.registry import rule
 from onnxhone.simplify.rewriter import Rewriter
 
 _QUANTIZATION = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear")
-# A few bytes of input can describe any amount of output.
-_EXPANDING = ("ConstantOfShape", "Expand", "OneHot", "Pad", "Range", "Resize", "Tile", "Upsample")
+# A few bytes of input can describe any amount of output, so only these are folded without knowing its size.
+_BOUNDED = (*sorted(MOVES.keys() - {"Expand", "Gather"}), "Cast", "Compress", "Concat", "NonZero", "Split", "Unique")
+_MOST_STEPS = 10**10  # Under a second.
 
 
 @rule()
@@ -54,9 +56,9 @@ def _predicted_bytes(node: ir.Node, build: Rewriter) -> int | None:
     for value in filter(use_count, node.outputs):
         dims, dtype = build.known.about(value).dims, build.dtype(value)
         shape = None if dims is None else static(dims)
-        if shape is None or dtype == ir.DataType.STRING:
+        if shape is None:
             return None
-        total += math.ceil(math.prod(shape) * dtype.itemsize)
+        total += math.ceil(math.prod(shape) * (1 if dtype == ir.DataType.STRING else dtype.itemsize))
     return total
 
 
@@ -68,15 +70,17 @@ def fold_constants(node: ir.Node, build: Rewriter) -> list[ir.Value | None] | No
     if is_op(node, "Identity") or is_random(node) or any(True for _ in subgraphs(node)) or _keeps_weight_compact(node):
         return None
     size = _predicted_bytes(node, build)
-    if (size is None and is_op(node, *_EXPANDING)) or _rounds_to_half(node, build):
+    if (size is None and not is_op(node, *_BOUNDED)) or _rounds_to_half(node, build):
+        return None
+    if steps(node, build.known.sizes) > _MOST_STEPS:
         return None
     if size is not None:
         build.budget.check(size, node.inputs, folded=True)
-    results = [
-        result if use_count(value) else None
-        for value, result in zip(node.outputs, evaluate(node, build.opset), strict=False)
-    ]
-    constants = [None if result is None else build.constant(result) for result in results]
+    with build.budget.folding():
+        results = zip(node.outputs, evaluate(node, build.opset), strict=False)
+        constants = [
+            build.constant(result) if result is not None and use_count(old) else None for old, result in results
+        ]
     pairs = [(old, new) for old, new in zip(node.outputs, constants, strict=False) if new is not None]
     if any(new.dtype != build.dtype(old) for old, new in pairs):  # The runtime returns some types as raw bytes.
         raise Unproven
