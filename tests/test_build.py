@@ -11,8 +11,10 @@ from networks import Net, encoder, noise, relative_error, residual_cnn, sentence
 
 import onnxhone
 from onnxhone.cli import main
+from onnxhone.measure.tally import Agreement
 from onnxhone.model.contract import Contract
 from onnxhone.model.load import load
+from onnxhone.pipeline.results import BuildResult, Measurement, VariantResult
 
 
 @pytest.fixture
@@ -205,3 +207,13 @@ def test_a_stateful_model_is_judged_over_its_own_steps(tmp_path):
 def test_a_misspelt_keyword_is_refused(tmp_path):
     with pytest.raises(onnxhone.OnnxhoneError, match="did you mean 'min_agreement'"):
         onnxhone.convert(residual_cnn(), tmp_path / "out.onnx", min_agrement=0.9)
+
+
+@pytest.mark.parametrize(("agreement", "shipped"), [(0.992, "int8"), (0.986, "slim")])
+def test_a_provisional_variant_is_recommended_only_if_it_held_so_far(agreement, shipped):
+    def variant(name, verdict, size, kept):
+        found = Measurement("ort", "", verdict, agreement=Agreement(kept, 0.9, 1, 20), speedup=1)
+        return VariantResult(name, Path(name), verdict, "", 1, size, [found])
+
+    variants = [variant("slim", "pass", 1, 1), variant("int8", "provisional", 0.25, agreement)]
+    assert BuildResult("m", 1, 0.99, "", 60, 20, variants).recommended.variant == shipped

@@ -36,6 +36,9 @@ def ctc_frames(*classes):
 
 
 PEAKED = normal(4, 100) + 12 * np.eye(100, dtype=np.float32)[:4]
+CHANNELS_LAST = """(float[1,8,32,32] x, float[21,8,1,1] w) => (float[1,32,32,21] y)
+    { c = Conv(x, w)  y = Transpose<perm=[0,2,3,1]>(c) }"""
+PIANO_ROLL = tasks.sigmoid(0.1 * normal(1, 172, 88) - np.linspace(2, 3, 88, dtype="f"))
 
 
 @pytest.mark.parametrize(
@@ -59,6 +62,15 @@ PEAKED = normal(4, 100) + 12 * np.eye(100, dtype=np.float32)[:4]
             "tensor",
         ),
         ("(float[1,3,32,32] x) => (float[1,3,32,32] y) { y = Tanh(x) }", normal(1, 3, 32, 32), "tensor"),
+        ("(float[4,100] x, float[4,1] s) => (float[4,100] y) { y = Div(x, s) }", softmax(PEAKED), "classify"),
+        (
+            "(float[1,32,32,1] x) => (float[1,32,32,1] y) { y = Sigmoid(x) }",
+            tasks.sigmoid(normal(1, 32, 32, 1)),
+            "segment",
+        ),
+        (CHANNELS_LAST, 3 * normal(1, 32, 32, 21), "segment"),
+        (CHANNELS_LAST, 0.01 * normal(1, 32, 32, 21), "tensor"),
+        ("(float[1,172,88] x) => (float[1,172,88] y) { y = Sigmoid(x) }", PIANO_ROLL, "tensor"),
     ],
 )
 def test_the_task_is_worked_out(graph, output, task):
@@ -101,7 +113,14 @@ def test_text_is_compared_after_decoding():
 def test_masks_are_compared_without_their_background():
     expected, got = np.zeros((2, 1, 1, 32, 32), np.float32)
     expected[..., :4, :4], got[..., :4, :2] = 0.9, 0.9
-    assert tasks.segment(expected, got, True, True)[:2] == (8, 16)
+    assert tasks.segment(expected, got, True, None)[:2] == (8, 16)
+
+
+def test_masks_with_their_classes_last_are_compared_by_pixel():
+    expected = 3 * normal(1, 32, 32, 21)
+    got, (role,) = expected.copy(), roles(CHANNELS_LAST, expected)
+    got[:, :8] = np.roll(got[:, :8], 1, axis=-1)
+    assert agreement(role, [expected], [got]) == pytest.approx(0.75, abs=0.02)
 
 
 DENSE = "(float[1,4,200] b, float[1,3,200] s) => (float[1,7,200] y) { p = Sigmoid(s)  y = Concat<axis=1>(b, p) }"

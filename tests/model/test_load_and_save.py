@@ -95,7 +95,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     (tmp_path / "out.onnx").write_bytes(b"older")
     model = load(tmp_path / "in.onnx")
     os.truncate(tmp_path / "in.onnx", 1000)
-    with pytest.raises(OnnxhoneError, match="shrank"):
+    with pytest.raises(OnnxhoneError, match="changed while"):
         save(model, tmp_path / "out.onnx")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.onnx", "out.onnx"]
     assert (tmp_path / "out.onnx").read_bytes() == b"older"

@@ -196,3 +196,44 @@ def test_a_residual_streams_channels_are_evened_out_together(tmp_path):
     result = static(model, tmp_path, search=False)
     assert kernels(result.path)["QLinearAdd"] == 1
     assert relative_error(model, result.path, noise(model, seed=2)) < 0.06
+
+
+@pytest.mark.parametrize("clamp", [("Max", -0.4), ("Min", 0.5), ("Clip", -0.3, 0.7)])
+def test_a_clamp_around_zero_is_left_to_the_range(tmp_path, clamp):
+    net, (op_type, *bounds) = Net(), clamp
+    x = net.op("LeakyRelu", net.conv(net.input("x", [1, 32, 8, 8]), 32, 32), alpha=0.2)
+    net.conv(net.op(op_type, x, *np.float32(bounds)), 32, 32, name="y")
+    model = net.model(y=[1, 32, 8, 8])
+    result = static(model, tmp_path, search=False)
+    ran = kernels(result.path)
+    assert (ran["QLinearLeakyRelu"], ran["QuantizeLinear"], ran[op_type]) == (1, 1, 0)
+    assert relative_error(model, result.path, noise(model, seed=2)) < 0.04
+
+
+@pytest.mark.parametrize("target", ["ort", "openvino", "opencv"])
+def test_a_static_product_smooths_uneven_inputs(tmp_path, target):
+    net, gains = Net(), np.geomspace(0.01, 1, 64, dtype="f")
+    net.op("MatMul", net.input("x", [1, 16, 64]), net.random(64, 64) / gains[:, None], name="y")
+    model = net.model(y=[1, 16, 64])
+    feeds = [{"x": feed["x"] * gains} for feed in noise(model, 48)]
+    result = static(model, tmp_path, data=feeds, target=target)
+    assert forms(result) == {"y": "int8-static, smoothed"}
+    assert result.agreement > 0.998
+
+
+def test_after_a_transpose_channels_are_evened_out_without_a_q_for_each(tmp_path):
+    net, gains = Net(), np.geomspace(0.01, 1, 32, dtype="f")
+    x = net.op("Transpose", net.input("x", [1, 8, 8, 32]), perm=[0, 3, 1, 2])
+    net.op("Conv", x, net.random(32, 32, 1, 1) / gains[:, None, None], name="y")
+    model = net.model(y=[1, 32, 8, 8])
+    result = static(model, tmp_path, data=[{"x": feed["x"] * gains} for feed in noise(model)])
+    assert forms(result) == {"y": "int8-static, smoothed"} and result.agreement > 0.998
+    assert not any(node.attribute for node in onnx.load(result.path).graph.node if node.op_type == "QuantizeLinear")
+
+
+def test_a_random_output_gets_no_static_ranges_unasked(tmp_path):
+    net = Net()
+    x = net.input("x", [1, 64, 16, 16])
+    net.conv(net.conv(net.op("Add", x, net.op("RandomNormalLike", x)), 64, 64), 64, 64, name="y")
+    result = static(net.model(y=[1, 64, 16, 16]), tmp_path, to="int8")
+    assert (result.verdict, set(forms(result).values())) == ("unverified", {"int8-weights"})

@@ -3,6 +3,7 @@
 import networks
 import numpy as np
 import onnx
+import onnxruntime_extensions as extensions
 import pytest
 from networks import Net, noise, operators
 
@@ -70,3 +71,49 @@ def test_opencv_runs_a_float_pool_after_an_integer_layer(variant, tmp_path):
     model = net.model(y=[1, 32, 8, 8])
     result = onnxhone.convert(model, tmp_path / "m.onnx", variant, noise(model), target="opencv")
     assert result.verdict == "pass", result.reason
+
+
+@pytest.mark.parametrize(("version", "kernels"), [("5.1.0", 3), ("4.14.0", 0)])
+def test_opencv_gets_integer_products_only_from_version_5(version, kernels, tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxhone.targets.table.version_of", lambda runtime: version)
+    options = {"target": "opencv", "search": False, "check": False}
+    result = onnxhone.convert(networks.encoder(), tmp_path / "m.onnx", "int8", networks.sentences(), **options)
+    assert operators(result.path)["MatMulInteger"] == kernels
+    assert networks.relative_error(networks.encoder(), result.path, networks.sentences(seed=2)) < 0.06
+    assert onnxhone.inspect(result.path, target="opencv")[0].findings == {"opencv": []}
+
+
+def test_openvino_keeps_the_hard_swish_that_it_fuses_itself(tmp_path):
+    net = Net(opset=12)
+    x = net.conv(net.input("x", [1, 8, 8, 8]), 8, 8)
+    gate = net.op("Clip", net.op("Add", x, np.float32(3)), np.float32(0), np.float32(6))
+    net.op("Div", net.op("Mul", x, gate), np.float32(6), name="y")
+    for target, fused in (("ort", 1), ("openvino", 0)):
+        result = onnxhone.convert(net.model(y=[1, 8, 8, 8]), tmp_path / "m.onnx", "slim", target=target)
+        assert (result.verdict, operators(result.path)["HardSigmoid"]) == ("pass", fused)
+        assert len(onnxhone.inspect(result.path, target="openvino")[0].findings["openvino"]) == fused
+
+
+@pytest.mark.parametrize("name", ["opencv", "openvino"])
+def test_what_inspect_calls_rejected_does_not_load(name, tmp_path):
+    net = Net()
+    net.op("Bernoulli", net.input("x", [2, 2]), name="y")
+    onnx.save(net.model(y=[2, 2]), tmp_path / "m.onnx")
+    assert [each.effect for each in onnxhone.inspect(tmp_path / "m.onnx", target=name)[0].findings[name]] == [
+        "rejected"
+    ]
+    with pytest.raises(onnxhone.OnnxhoneError, match="cannot load"), TARGETS[name].runtime.load(tmp_path / "m.onnx"):
+        pass
+
+
+def test_a_library_of_operators_lets_their_model_be_verified(tmp_path):
+    net = Net()
+    x = net.linear(net.input("x", [4, 64]), 64, 64)
+    net.nodes.append(onnx.helper.make_node("NegPos", [x], ["negative", "positive"], domain="ai.onnx.contrib"))
+    net.linear("positive", 64, 64, name="y")
+    model = net.model(y=[4, 64])
+    model.opset_import.add(domain="ai.onnx.contrib", version=1)
+    assert onnxhone.inspect(model, target="ort")[0].findings["ort"][0].subject == "NegPos"
+    assert onnxhone.convert(model, tmp_path / "m.onnx", "int8", noise(model)).verdict == "unverified"
+    built = onnxhone.build(model, tmp_path, data=noise(model), custom_op_library=extensions.get_library_path())
+    assert [variant.verdict for variant in built.variants] == ["pass"] * 3

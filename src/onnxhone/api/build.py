@@ -7,6 +7,7 @@ from typing import Any
 from onnxhone.api.zoo import build_zoo
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.load import Source
+from onnxhone.model.save import check_writable
 from onnxhone.pipeline.job import Job
 from onnxhone.pipeline.options import DEFAULT_VARIANTS, FilePath, Options, Texts, variant_names
 from onnxhone.pipeline.original import runtime_for
@@ -24,6 +25,7 @@ def build_model(
     names = variant_names(DEFAULT_VARIANTS if variants is None else variants)
     if not chosen.check:
         raise OnnxhoneError("build always checks its variants", "use convert to skip the check")
+    check_writable(folder)
     with runtime_for(chosen):
         job = Job(model, chosen)
         for name in names:

@@ -5,6 +5,7 @@ from typing import Any
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.load import Source
+from onnxhone.model.save import check_writable
 from onnxhone.pipeline.job import Job
 from onnxhone.pipeline.options import FilePath, Options, variant_names
 from onnxhone.pipeline.original import runtime_for
@@ -16,6 +17,7 @@ def convert_job(model: Source, output: FilePath, to: str, options: Options) -> B
     variants = variant_names(to)
     if len(variants) > 1:
         raise OnnxhoneError("convert writes one variant", "use build for several")
+    check_writable(Path(output).parent)
     with runtime_for(options):
         job = Job(model, options)
         job.refuse_impossible(variants[0])

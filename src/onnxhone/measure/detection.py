@@ -129,9 +129,9 @@ class _DenseLevel:
         rare = bounded & (means < 0.1)
         if not rare.any():
             return None
-        # Boxes in 0..1 are bounded too; they come four in a row, and first.
+        # Boxes in 0..1 are bounded too; they come first, and lie all over the picture.
         scores = np.flatnonzero(bounded)
-        if len(scores) > 4 and scores[3] == 3 and not rare[:2].any() and bounded.all():
+        if len(scores) > 4 and bounded.all() and (means[:2] > 0.25).all() and (table[:, :2].std(0) > 0.1).all():
             scores = scores[4:]
         # Scores that follow further coordinates belong to keypoints.
         scores = np.split(scores, np.flatnonzero(np.diff(scores) > 1) + 1)[0]

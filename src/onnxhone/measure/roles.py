@@ -24,6 +24,7 @@ Examples = Sequence[Sequence[Array]]
 _RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast", "Resize")
 _LINEAR = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 _SELECTING = ("TopK", "NonMaxSuppression")
+_CLEAR_LEAD = 0.25  # In logits.
 _EMBEDDING_NAME = re.compile("embed|hidden|pooler|feat|encod|descript", re.IGNORECASE)
 _CLASS_NAME = re.compile("logit|class|prob|score", re.IGNORECASE)
 
@@ -171,12 +172,17 @@ def _guess(value: ir.Value, arrays: Sequence[Array], reads_text: bool) -> str:
     first, last, name = arrays[0], _last_computation(value), name_of(value)
     if not all(array.size and array.ndim == first.ndim for array in arrays) or first.ndim == 0:
         return "tensor"
+    if _has_channels_last(value, first):
+        arrays = [np.moveaxis(array, -1, 1) for array in arrays]
+        first = arrays[0]
     is_picture = first.ndim >= 3 and min(first.shape[-2:]) >= 16
     if first.dtype.kind != "f":
         return "segment" if is_picture and not reads_text else "tensor"
     scored = last is not None and is_op(last, "Softmax", "LogSoftmax", "Sigmoid")
+    axis = 1 if first.ndim >= 4 else -1
+    scored = scored or (first.shape[axis] > 1 and _sum_to_one(arrays, axis))  # A softmax that is spelt out.
     if first.ndim >= 4 and is_picture:
-        classes = _is_linear(last) and first.shape[1] not in (1, 3) and first.shape[1] % 16 != 0
+        classes = _is_linear(last) and first.shape[1] not in (1, 3) and first.shape[1] % 16 != 0 and _is_decided(first)
         colours = first.shape[1] == 3 and not _sum_to_one(arrays, 1) and not (last and is_op(last, "LogSoftmax"))
         return "segment" if not reads_text and not colours and (scored or classes) else "tensor"
     if first.ndim > 3:
@@ -191,6 +197,20 @@ def _guess(value: ir.Value, arrays: Sequence[Array], reads_text: bool) -> str:
     if last is not None and is_op(last, "Sigmoid"):
         return "classify" if first.ndim <= 2 and "box" not in name.lower() else "tensor"
     return "text" if first.ndim == 3 and not reads_text and _is_ctc(arrays) else "classify"
+
+
+def _has_channels_last(value: ir.Value, array: Array) -> bool:
+    """Whether a map is [batch, height, width, channels], as TensorFlow's are."""
+    if array.ndim != 4 or array.dtype.kind != "f" or min(array.shape[1:3]) < 16:
+        return False
+    transposes = (node for node in _upstream(value, _LINEAR) if is_op(node, "Transpose"))
+    return array.shape[3] < 16 or any(list(attribute(node, "perm", ())) == [0, 2, 3, 1] for node in transposes)
+
+
+def _is_decided(logits: Array) -> bool:
+    """Whether one class wins most pixels outright. None does in keypoint heat maps, whose background is all alike."""
+    best = np.sort(logits[:, :, ::4, ::4], axis=1)[:, -2:]
+    return bool(np.median(best[:, 1] - best[:, 0]) > _CLEAR_LEAD)
 
 
 def _is_encoding(last: ir.Node | None) -> bool:
@@ -229,10 +249,9 @@ def _single(task: str, index: int, value: ir.Value, arrays: Sequence[Array]) -> 
     if first.ndim < least_rank or (task == "text" and first.ndim > 3):
         raise OnnxhoneError(f"output {name_of(value)!r} of shape {list(first.shape)} does not fit the task {task!r}")
     if task == "segment":
-        independent = (
-            first.ndim < 4 or first.shape[1] == 1 or (_are_probabilities(arrays) and not _sum_to_one(arrays, 1))
-        )
-        return [role(partial(tasks.segment, probabilities=_are_probabilities(arrays), independent=independent))]
+        axis, probabilities = -1 if _has_channels_last(value, first) else 1, _are_probabilities(arrays)
+        independent = first.ndim < 4 or first.shape[axis] == 1 or (probabilities and not _sum_to_one(arrays, axis))
+        return [role(partial(tasks.segment, probabilities=probabilities, class_axis=None if independent else axis))]
     if first.dtype.kind != "f":
         return [role(tasks.equal)]
     if task == "embed":

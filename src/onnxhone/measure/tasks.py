@@ -94,16 +94,16 @@ def text(expected: Array, got: Array, probabilities: bool, blank: int, time_firs
     return Tally(same, total, frames.error, max(total, 1), frames.stake)
 
 
-def segment(expected: Array, got: Array, probabilities: bool, independent: bool) -> Tally:
-    """The IoU of the masks, for arrays of [batch, class, ...] scores or of labels. Label 0 is the background."""
+def segment(expected: Array, got: Array, probabilities: bool, class_axis: int | None) -> Tally:
+    """The IoU of the masks, for labels, competing classes or independent scores. Label 0 is the background."""
     if expected.dtype.kind != "f":
         ours, theirs, error = expected, got, float(np.count_nonzero(expected != got))
-    elif independent:
+    elif class_axis is None:
         scores, others = (expected, got) if probabilities else (sigmoid(expected), sigmoid(got))
         ours, theirs, error = scores > 0.5, others > 0.5, float(np.square(scores - others).sum())
     else:
-        ours, theirs = expected.argmax(1), got.argmax(1)
-        error = classify(np.moveaxis(expected, 1, -1), np.moveaxis(got, 1, -1), probabilities).error
+        ours, theirs = expected.argmax(class_axis), got.argmax(class_axis)
+        error = classify(np.moveaxis(expected, class_axis, -1), np.moveaxis(got, class_axis, -1), probabilities).error
     either = (ours != 0) | (theirs != 0)
     union = float(np.count_nonzero(either))
     return Tally(float(np.count_nonzero(either & (ours == theirs))), union, error, max(union, 1))

@@ -10,6 +10,7 @@ from onnxhone.model.graph import all_graphs, all_nodes, all_values
 from onnxhone.model.tensors import Array, store
 
 Operand = ir.Value | Array | np.generic | None
+_LONGEST_HINT = 80  # TensorFlow Lite joins the names of all that it fused, and each use of a name is stored.
 
 
 class Names:
@@ -45,10 +46,13 @@ class Builder:
     def __init__(self, graph: ir.Graph, names: Names, anchor: ir.Node | None = None, prefix: str = "") -> None:
         self.graph, self.names, self.anchor, self.prefix = graph, names, anchor, prefix
 
+    def _name(self, hint: str) -> str:
+        return self.names.fresh((self.prefix + hint)[-_LONGEST_HINT:])
+
     def constant(self, content: Array | np.generic | ir.TensorProtocol, hint: str = "constant") -> ir.Value:
         tensor = store(np.asarray(content)) if isinstance(content, np.ndarray | np.generic) else content
         value = ir.Value(
-            name=self.names.fresh(self.prefix + hint),
+            name=self._name(hint),
             type=ir.TensorType(tensor.dtype),
             shape=ir.Shape(tensor.shape.numpy()),
             const_value=tensor,
@@ -61,7 +65,7 @@ class Builder:
         values = [item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs]
         while values and values[-1] is None:
             values.pop()
-        results = [ir.Value(name=self.names.fresh(self.prefix + op_type)) for _ in range(outputs)]
+        results = [ir.Value(name=self._name(op_type)) for _ in range(outputs)]
         attrs = ir.convenience.convert_attributes({key: item for key, item in attributes.items() if item is not None})
         node = ir.Node(domain, op_type, values, attrs, outputs=results, name=results[0].name)
         if domain:

@@ -92,6 +92,16 @@ def writing(path: Path) -> Iterator[None]:
         raise OnnxhoneError(f"cannot write {path}: {error.strerror}", "choose a writable folder with room") from None
 
 
+def _workspace_near(folder: Path) -> Workspace:
+    """The nearest folder that exists is on the right disk, and leaves nothing behind on failure."""
+    return Workspace(next(home for home in (folder, *folder.absolute().parents) if home.exists()))
+
+
+def check_writable(folder: Path) -> None:
+    with writing(folder):
+        _workspace_near(folder).close()
+
+
 class Draft:
     """Files in a hidden folder beside their destination, where they can be tried before they get their names."""
 
@@ -100,9 +110,7 @@ class Draft:
         with writing(destination):
             if destination.is_dir():
                 raise OnnxhoneError(f"{destination} is a folder", "give the path of the file to write")
-            # The nearest folder that exists is on the right disk, and leaves nothing behind on failure.
-            home = next(folder for folder in destination.absolute().parents if folder.exists())
-            self._workspace = Workspace(home)
+            self._workspace = _workspace_near(destination.parent)
         self._folder = self._workspace.path
         self.path = self._folder / destination.name
 

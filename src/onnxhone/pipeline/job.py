@@ -138,6 +138,7 @@ class Job:
             options.block_size,
             samples,
             self.plan,
+            not (samples and options.check and original.random_roles),
             original.roles if searching else (),
             lambda: original.padded_calibration,
             options.min_agreement,

@@ -10,7 +10,7 @@ INTEGER_KERNELS = (
     *("QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger", "MatMulIntegerToFloat"),
     *("DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulNBits"),
 )
-_SLOWER, _NO_FASTER = 0.95, 1.03
+_SLOWER, _NO_FASTER, _SMALLER = 0.95, 1.03, 0.9
 
 
 def notes_on(result: VariantResult, quantized: Quantized | None, stale: Path | None) -> list[str]:
@@ -19,8 +19,10 @@ def notes_on(result: VariantResult, quantized: Quantized | None, stale: Path | N
         notes.append("every layer stayed in fp32")
     elif result.variant == "fp16":
         notes.append("for size on CPUs, which compute it in fp32, and for speed on GPUs")
-    elif result.speedup is not None and result.speedup < _NO_FASTER and result.size < 0.9:
-        notes.append(f"smaller, but {'slower' if result.speedup < _SLOWER else 'no faster'} on this CPU")
+    elif _SLOWER <= (result.speedup or 0) < _NO_FASTER and result.size < _SMALLER:
+        notes.append("smaller, but no faster on this CPU")
+    if result.speedup is not None and result.speedup < _SLOWER:
+        notes.append(f"{'smaller, but ' * (result.size < _SMALLER)}slower on this CPU")
     if quantized is not None and quantized.cut_short:
         notes.append("the search was cut short by --time-limit")
     notes += [note for found in result.measurements for note in found.notes]

@@ -167,6 +167,10 @@ class Original:
         steady = (tallies[0].error <= _RANDOM_ERROR * tallies[0].weight for tallies in again.tallies)
         return [role for role, is_steady in zip(self.all_roles, steady, strict=True) if is_steady]
 
+    @property
+    def random_roles(self) -> list[Role]:
+        return [role for role in self.all_roles if role not in self.roles]
+
     @cached_property
     def variations(self) -> dict[str, Reference]:
         """Held-out samples in the other shapes that the model takes."""

@@ -107,7 +107,12 @@ class BuildResult:
     @property
     def recommended(self) -> VariantResult | None:
         """Of those that hold the agreement, the smallest that is about as fast as the fastest."""
-        proven = [variant for variant in self.variants if variant.verdict in ("pass", "provisional")]
+        proven = [
+            variant
+            for variant in self.variants
+            if variant.verdict == "pass"
+            or (variant.verdict == "provisional" and (variant.agreement or 0) >= self.min_agreement)
+        ]
         fastest = max((variant.speedup or 1 for variant in proven), default=1)
         quick = [variant for variant in proven if (variant.speedup or 1) * _SAME_SPEED >= fastest]
         return min(quick, key=lambda variant: variant.size, default=None)

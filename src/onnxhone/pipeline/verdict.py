@@ -56,8 +56,8 @@ def _decide(score: Score, original: Original) -> tuple[Verdict, str]:
     limit, worst = original.options.min_agreement, score.worst
     if worst is not None and worst.high < limit:
         return "fail", f"it keeps {worst.value:.1%} of the answers, and {limit:.1%} are needed"
-    if random := [role.label for role in original.all_roles if role not in original.roles]:
-        return "unverified", f"the original gives another {random[0]} on every run"
+    if random := original.random_roles:
+        return "unverified", f"the original gives another {random[0].label} on every run"
     silent = [role.label for role, found in zip(score.roles, score.agreements, strict=True) if found is None]
     if silent or worst is None:
         return "unverified", f"no held-out sample gives an answer in {', '.join(silent)}; add some that do"
@@ -199,9 +199,8 @@ def faults(model: ir.Model, contract: Contract, original: Original) -> list[str]
 def overall(measurements: Sequence[Measurement]) -> tuple[Verdict, str]:
     """The worst of the targets' verdicts, with its reason."""
     worst = max(measurements, key=lambda found: SEVERITY.index(found.verdict))
-    return worst.verdict, f"on {worst.target}, {worst.reason}" if worst.reason and len(
-        measurements
-    ) > 1 else worst.reason
+    where = f"on {worst.target}, " if worst.reason and len(measurements) > 1 else ""
+    return worst.verdict, where + worst.reason
 
 
 def typical_feed(reference: Reference) -> Feed:

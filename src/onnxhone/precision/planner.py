@@ -50,6 +50,7 @@ class Request:
     block_size: int | None = None
     samples: Sequence[Sample] = ()
     plan: Plan | None = None  # To replay instead of choosing.
+    judgeable: bool = True  # Whether every output repeats from run to run.
     # The rest is for the search, which runs only if it has roles to judge by.
     roles: Sequence[Role] = ()
     padded: Callable[[], Reference | None] = lambda: None
@@ -199,6 +200,7 @@ class _Planner:
             opset_of(self.model),
             request.block_size,
             per_channel,
+            request.judgeable,
             nested,
         )
         return layer_units(self.layers, ladders, request.selection)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxhone.model.graph import attribute, is_op, name_of, sole_reader
 from onnxhone.model.tensors import Array
-from onnxhone.precision.regions import MOVING, data_readers
+from onnxhone.precision.regions import MOVING, clamp_of, data_readers
 from onnxhone.precision.statistics import HISTOGRAM_SHIFT, Range, Statistics
 
 STEPS = 255
@@ -85,6 +85,13 @@ def _bounds_that_matter(value: ir.Value) -> tuple[float, float]:
     return min(lows), max(highs)
 
 
+def _bounds(value: ir.Value) -> tuple[float, float]:
+    """A range must not reach past the clamp that it stands in for."""
+    low, high = _bounds_that_matter(value)
+    floor, ceiling = clamp_of(value.producer()) or (low, high)
+    return max(low, floor), min(high, ceiling)
+
+
 def _may_be_scores(value: ir.Value) -> bool:
     """Whether the value ends, at most rearranged, in an output or in a sigmoid that gates nothing."""
     readers = data_readers(value)
@@ -105,7 +112,7 @@ def _channel_grids(found: Range, floor: float, ceiling: float) -> tuple[Grid, ..
     # Each channel has had few chances to show its extremes, and a quiet one may still fire.
     room = np.maximum((_HEADROOM - 1) * widths, np.median(widths) / 2 - widths) / 2
     lows = np.where(found.low < 0, np.maximum(lows - room, floor), 0)
-    highs = np.minimum(highs + room, ceiling if found.low.min() < 0 else found.high.max())  # There may be a Clip.
+    highs = np.minimum(highs + room, ceiling if found.low.min() < 0 else found.high.max())
     return tuple(map(Grid.covering, lows.tolist(), highs.tolist()))
 
 
@@ -115,7 +122,7 @@ class Grids:
     def __init__(self, model: ir.Model, statistics: Statistics, method: str) -> None:
         values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
         measured = {value: found for value in values if (found := statistics.ranges.get(name_of(value)))}
-        self._bounds = {name_of(value): _bounds_that_matter(value) for value in measured}
+        self._bounds = {name_of(value): _bounds(value) for value in measured}
         self._ranges = {
             name_of(value): _with_room_to_fire(found) if _may_be_scores(value) else found
             for value, found in measured.items()

@@ -1,15 +1,18 @@
 """Which nodes can run on integers around statically quantized convolutions."""
 
+import math
 from collections.abc import Container, Iterable, Mapping
 
 import onnx_ir as ir
 
-from onnxhone.model.graph import attribute, constant, constant_tensor, is_op, operand, sole_reader
+from onnxhone.model.graph import attribute, constant_tensor, is_op, operand, sole_reader
+from onnxhone.model.operands import Unproven, arg, scalar_of, tensor_of
 from onnxhone.precision.layers import Layer, key_of
 
 # They only select or move the values of their first input, so its scale serves their outputs too.
 MOVING = frozenset(("MaxPool", "Resize", "Split", "Slice", "Reshape", "Flatten", "Transpose", "DepthToSpace"))
 UNIT_RANGE = frozenset(("Sigmoid", "HardSigmoid"))
+_BOUND_SLOTS = {"Relu": (0, 0), "Clip": (1, 2), "Max": (1, 0), "Min": (0, 1)}  # 0 for no such bound.
 
 
 def activations(node: ir.Node) -> list[ir.Value]:
@@ -22,17 +25,29 @@ def data_readers(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if not is_op(node, "Shape", "Size")]
 
 
-def _is_clamp_around_zero(node: ir.Node) -> bool:
-    if not is_op(node, "Clip"):
-        return is_op(node, "Relu")
-    low, high = (constant(operand(node, slot)) for slot in (1, 2))
-    return low is not None and low.item() == 0 and (operand(node, 2) is None or (high is not None and high.item() > 0))
+def _adds_axes(bound: ir.Value, data: ir.Value) -> bool:
+    return len(tensor_of(bound).shape) > len(data.shape or ())
+
+
+def clamp_of(node: ir.Node | None) -> tuple[float, float] | None:
+    """The constant bounds of a Relu, Clip, Min or Max, if zero is within them."""
+    if node is None or not is_op(node, "Relu", "Clip", "Min", "Max") or node.attributes:
+        return None
+    low, high = (operand(node, slot) if slot else None for slot in _BOUND_SLOTS[node.op_type])
+    try:
+        if is_op(node, "Min", "Max") and (len(node.inputs) != 2 or _adds_axes(arg(node, 1), arg(node))):
+            return None
+        floor = 0 if is_op(node, "Relu") else -math.inf if low is None else scalar_of(low)
+        ceiling = math.inf if high is None else scalar_of(high)
+    except Unproven:
+        return None
+    return (floor, ceiling) if floor <= 0 <= ceiling and floor < ceiling else None
 
 
 def exits(node: ir.Node) -> list[ir.Value]:
-    """The values to quantize after an integer node. A Relu or Clip that follows it is left to the range to apply."""
+    """The values to quantize after an integer node. A clamp that follows it is left to the range to apply."""
     reader = sole_reader(node.outputs[0])
-    if reader is not None and _is_clamp_around_zero(reader) and is_op(node, "Conv", "Add"):
+    if reader is not None and is_op(node, "Conv", "Add", "LeakyRelu") and clamp_of(reader):
         return [reader.outputs[0]]
     return [value for value in node.outputs if value.name]
 

@@ -64,6 +64,7 @@ class Ladders:
     opset: int
     block_size: int | None = None
     scales_per_channel: bool = True  # Whether a static convolution may be smoothed.
+    judgeable: bool = True  # Whether the outputs repeat from run to run.
     nested: Container[str] = ()  # The keys of layers inside branches and loops.
 
     def integer_form(self, layer: Layer) -> Form | None:
@@ -86,6 +87,8 @@ class Ladders:
                 [],
                 f"{self.variant} has no integer kernel for this {layer.node.op_type} here" if lacks_kernel else "",
             )
+        if form == STATIC and self.variant == "int8" and not self.judgeable:
+            return [], "a random output would hide what static ranges do to it"
         if form == STATIC and (name_of(layer.data) not in self.statistics.ranges or layer.key in self.nested):
             measured = bool(self.statistics.ranges)
             if layer.kind == "conv" or (DYNAMIC.name, layer.kind) not in self.target.kernels:

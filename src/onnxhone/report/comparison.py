@@ -7,7 +7,7 @@ from typing import Any
 from onnxhone.measure.layer_errors import LayerErrors
 from onnxhone.pipeline.comparison import CompareResult, Comparison
 from onnxhone.report.as_json import measurement_dict
-from onnxhone.report.figures import byte_size, printable, times, versioned_json
+from onnxhone.report.figures import brief, byte_size, printable, times, versioned_json
 from onnxhone.report.tables import Row, table
 from onnxhone.report.terminal import HEADINGS, agreement_text, measured_rows
 
@@ -28,7 +28,7 @@ def _layers(found: LayerErrors) -> Iterator[str]:
         return
     worst = {culprit, *sorted(found.layers, key=lambda layer: -layer.lasting)[:_LAYERS_LISTED]}
     rows = [
-        [layer.tensor, layer.op, *map(_error, (layer.accumulated, layer.own, layer.lasting))]
+        [brief(layer.tensor), layer.op, *map(_error, (layer.accumulated, layer.own, layer.lasting))]
         for layer in found.layers
         if layer in worst
     ]

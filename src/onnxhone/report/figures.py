@@ -7,11 +7,17 @@ from typing import Any
 from onnxhone import __version__
 
 FORMAT_VERSION = 1
+_LONGEST_NAME = 72
 
 
 def printable(text: str) -> str:
     """The text with its control characters spelt out, since names from a model could drive the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
+def brief(name: str) -> str:
+    """A layer's name, without its middle if it would not fit on a line."""
+    return name if len(name) <= _LONGEST_NAME else f"{name[:24]}...{name[27 - _LONGEST_NAME :]}"
 
 
 def byte_size(count: float) -> str:

@@ -10,7 +10,7 @@ from onnxhone.model.graph import name_of, required_inputs
 from onnxhone.model.save import stored_size
 from onnxhone.model.skeleton import map_tensors
 from onnxhone.pipeline.workload import LayerWork, Workload, workload
-from onnxhone.report.figures import byte_size, magnitude, versioned_json
+from onnxhone.report.figures import brief, byte_size, magnitude, versioned_json
 from onnxhone.report.summary import Summary, side_by_side, type_text
 from onnxhone.report.tables import Row, table
 from onnxhone.targets.rules import Finding
@@ -111,7 +111,13 @@ def _other_opsets(found: Inspection) -> dict[str, object]:
 def _layer_row(layer: LayerWork, work: Workload) -> Row:
     count = layer.multiply_adds
     share = f"{count / work.multiply_adds:.1%}" if count else ""
-    return [layer.name, layer.op, "?" if count is None else magnitude(count), share, byte_size(layer.weight_bytes)]
+    return [
+        brief(layer.name),
+        layer.op,
+        "?" if count is None else magnitude(count),
+        share,
+        byte_size(layer.weight_bytes),
+    ]
 
 
 def _details(found: Inspection) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxhone.measure.tally import Agreement
 from onnxhone.pipeline.results import BuildResult, Judged, Measurement, VariantResult
-from onnxhone.report.figures import byte_size, percent, printable, times
+from onnxhone.report.figures import brief, byte_size, percent, printable, times
 from onnxhone.report.tables import table
 
 HEADINGS = ("variant", "size", "speed-up", "agreement", "verdict")
@@ -38,7 +38,7 @@ def _layer_lines(variant: VariantResult) -> Iterator[str]:
         if layer.reason:
             by_reason.setdefault((layer.form.name, layer.reason), []).append(key)
     for (form, reason), keys in list(by_reason.items())[:_LAYERS_NAMED]:
-        yield f"{keys[0]}{f' and {len(keys) - 1} more' if keys[1:] else ''}: {form} ({reason})"
+        yield f"{brief(keys[0])}{f' and {len(keys) - 1} more' if keys[1:] else ''}: {form} ({reason})"
     if len(by_reason) > _LAYERS_NAMED:
         yield f"the other reasons are in {variant.plan_path}"
 

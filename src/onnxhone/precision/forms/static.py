@@ -133,7 +133,7 @@ class _Placement:
                 reader.op_type = "Sum"  # ONNX Runtime would make the two a Gemm, and run that in float.
 
     def _entering_smoothed(self, layer: Layer) -> ir.Value:
-        """The layer's input with each channel divided: by a Q per channel, or before a product by a Mul."""
+        """The layer's input with each channel divided: by a Q per channel, or else by a Mul."""
         emit, data, key = self.emit, layer.data, self.emit.key(layer)
         divisors = emit.weights.divisors(key, emit.forms[key])
         if divisors is None:
@@ -141,8 +141,10 @@ class _Placement:
 
         def enter() -> ir.Value:
             build, grid = emit.before(layer.node), emit.grids.divided(data, divisors, layer.channel_axis)
-            if layer.kind == "product":
-                return self._pair(build, build.op("Mul", data, 1 / divisors), grid)
+            # ONNX Runtime moves a Q above a Transpose, where one per channel may take longer than the layer.
+            if layer.kind == "product" or producer(data, "Transpose"):
+                factors = (1 / divisors).reshape(-1, *[1] * (len(layer.weight.shape) - 2))
+                return self._pair(build, build.op("Mul", data, factors), grid)
             channels = [Grid(grid.scale * divisor, grid.zero) for divisor in divisors.tolist()]
             return self._dequantize(build, build.op("QuantizeLinear", data, *self._parameters(channels), axis=1), grid)
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxhone.model.graph import attribute, is_op, operand, producer
 from onnxhone.model.kernels import TO_THE_END
 from onnxhone.model.operands import Unproven, arg, array_of, axes_in, ints, scalar_of, tensor_of
+from onnxhone.model.shapes.layout import squeezed_axes
 from onnxhone.model.shapes.operators import POINTWISE
 from onnxhone.model.tensors import Array
 from onnxhone.simplify.affine import AFFINE, affine_operand, bias_of, narrowed, read_affine, rescaled
@@ -50,16 +51,22 @@ def _along_second_axis(numbers: Array, conv: ir.Node) -> Array:
 @rule(*AFFINE, stage=Stage.FOLD)
 def fold_affine_into_conv(node: ir.Node, build: Rewriter) -> ir.Value:
     """BatchNormalization, or + - * / a constant for each channel, of Conv or ConvTranspose -> new weights and bias"""
-    conv = absorbable(affine_operand(node), "Conv", "ConvTranspose")
+    data = affine_operand(node)
+    squeeze = absorbable(data, "Squeeze") if producer(data, "Squeeze") else None  # Around a 1-D layer of Keras.
+    conv = absorbable(squeeze.inputs[0] if squeeze else data, "Conv", "ConvTranspose")
     shape = _weight_shape(conv)
+    dropped = squeezed_axes(squeeze, build.dims(conv.outputs[0])) if squeeze else []
+    if any(axis < 2 for axis in dropped):
+        raise Unproven
     channels = shape[0] if is_op(conv, "Conv") else shape[1] * attribute(conv, "group", 1)
-    step = read_affine(node, len(shape), 1, channels)
+    step = read_affine(node, len(shape) - len(dropped), 1, channels)
     bias = narrowed(bias_of(conv, channels) * step.scale + step.shift, conv.inputs[1])
     if is_op(conv, "Conv"):
         scale = step.scale.reshape((-1,) + (1,) * (len(shape) - 1))
     else:
         scale = _along_second_axis(step.scale, conv)
-    return build.like(conv, conv.inputs[0], rescaled(conv.inputs[1], scale, build), bias)
+    result = build.like(conv, conv.inputs[0], rescaled(conv.inputs[1], scale, build), bias)
+    return build.like(squeeze, result, *squeeze.inputs[1:]) if squeeze else result
 
 
 def _input_step(conv: ir.Node, value: ir.Value | None, build: Rewriter) -> tuple[ir.Value, Array, Array]:

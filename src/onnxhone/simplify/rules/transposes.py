@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from onnxhone.model.graph import attribute, producer
+from onnxhone.model.graph import attribute, is_op, producer
 from onnxhone.model.operands import Unproven, arg, ints
 from onnxhone.model.shapes.dims import Dims, static
 from onnxhone.model.shapes.operators import POINTWISE
@@ -19,10 +19,13 @@ def permutation(node: ir.Node, build: Rewriter) -> list[int]:
     return perm
 
 
-def _moves_no_data(node: ir.Node, build: Rewriter) -> bool:
-    dims = build.dims(node.inputs[0])
-    order = [axis for axis in permutation(node, build) if dims[axis : axis + 1] != (1,)]
+def _keeps_order(perm: list[int], dims: Dims) -> bool:
+    order = [axis for axis in perm if dims[axis : axis + 1] != (1,)]
     return order == sorted(order)
+
+
+def _moves_no_data(node: ir.Node, build: Rewriter) -> bool:
+    return _keeps_order(permutation(node, build), build.dims(node.inputs[0]))
 
 
 @rule("Transpose")
@@ -49,6 +52,40 @@ def merge_transposes_across_pointwise(node: ir.Node, build: Rewriter) -> ir.Valu
     for step in reversed(chain):
         data = build.like(step, data, *step.inputs[1:])
     return data
+
+
+@rule(*POINTWISE)
+def sink_transpose(node: ir.Node, build: Rewriter) -> ir.Value | None:
+    """Relu(Transpose(x)), which a Transpose and others read -> Transpose(Relu(x)), so that the two can merge"""
+    inner, readers = absorbable(node.inputs[0], "Transpose"), node.outputs[0].consumers()
+    if len(readers) < 2 or not any(is_op(reader, "Transpose") for reader in readers):
+        return None
+    return build.like(inner, build.like(node, inner.inputs[0], *node.inputs[1:]))
+
+
+def _transposed_for_free(value: ir.Value | None, perm: list[int], build: Rewriter) -> ir.Value:
+    """An existing value that broadcasts as the operand would after the Transpose."""
+    dims = build.dims(value)
+    if value is not None and len(dims) <= len(perm) and not _long_axes(dims):
+        return value
+    source = made_by(value, "Transpose", *VIEWS)
+    if len(dims) == len(perm):
+        if is_op(source, "Transpose"):
+            fits = [permutation(source, build)[axis] for axis in perm] == sorted(perm)
+        else:
+            fits = _keeps_order(perm, dims) and build.dims(source.inputs[0]) == tuple(dims[axis] for axis in perm)
+        if fits:
+            return arg(source)
+    raise Unproven
+
+
+@rule("Transpose")
+def cancel_transposes_around_arithmetic(node: ir.Node, build: Rewriter) -> ir.Value | None:
+    """Transpose(Transpose(x) * y), back to the order of x -> x * y, if y needs no Transpose; likewise + - /"""
+    inner, perm = absorbable(node.inputs[0], "Add", "Div", "Mul", "Sub"), permutation(node, build)
+    if not any(producer(value, "Transpose") and build.rank(value) == len(perm) for value in inner.inputs):
+        return None
+    return build.like(inner, *(_transposed_for_free(value, perm, build) for value in inner.inputs))
 
 
 @rule("Reshape")

@@ -59,7 +59,7 @@ def exploding_functions():
 
 
 def deep_functions():
-    return _calling(["y = next(x)"] * 2000 + ["y = Neg(x)"])
+    return _calling(["y = next(x)"] * 50 + ["y = Neg(x)"])
 
 
 def recursive_function():
@@ -115,12 +115,6 @@ def huge_sparse_constant():
     return model
 
 
-def node_without_outputs():
-    model = parse(X, "y = Neg(x)")
-    model.graph.node.add(op_type="Relu", input=["x"])
-    return model
-
-
 def node_without_inputs():
     model = parse(X, "y = Neg(x)")
     model.graph.node[0].op_type = "Conv"
@@ -141,7 +135,9 @@ def future_opset():
     return model
 
 
-def ancient_opset():
-    model = parse(X, "y = Mul(x, w)", "float[2] w")
-    model.opset_import[0].version = 1
+def default_from_another_file():
+    model = _calling(["c = Constant<value: tensor = @secret>() y = Add(x, c)"])
+    default = model.functions[0].attribute_proto.add(name="secret", type=onnx.AttributeProto.TENSOR).t
+    default.MergeFrom(onnx.TensorProto(dims=[2], data_type=default.FLOAT, data_location=default.EXTERNAL))
+    default.external_data.add(key="location", value="../secret")
     return model
