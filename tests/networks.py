@@ -127,3 +127,18 @@ def relative_error(original, variant, feeds):
 
 def forms(result):
     return {key: str(layer.form) for key, layer in result.plan.layers.items()}
+
+
+def decoder(forgetful=False, width=64, vocabulary=300):
+    """Attention over a key/value cache. A forgetful one is the same only while that is empty."""
+    net = Net()
+    ids = net.input("input_ids", ["batch", "tokens"], np.int64)
+    mask = net.input("attention_mask", ["batch", "total"], np.int64)
+    past = net.input("past_key_values.0.key", ["batch", "past", width])
+    x = net.op("Gather", net.random(vocabulary, width), ids)
+    past = net.op("Mul", past, np.float32(not forgetful))
+    keys = net.op("Concat", past, net.linear(x, width, width), axis=1, name="present.0.key")
+    scores = net.op("MatMul", net.op("Mul", x, np.float32(0.1)), net.op("Transpose", keys, perm=[0, 2, 1]))
+    bias = net.op("Unsqueeze", net.op("Log", net.op("Cast", mask, to=onnx.TensorProto.FLOAT)), np.array([1]))
+    net.op("MatMul", net.op("Softmax", net.op("Add", scores, bias)), keys, name="hidden")
+    return net.model(hidden=["batch", "tokens", width], **{keys: ["batch", "total", width]})

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from networks import Net, encoder, noise, relative_error, residual_cnn, sentences
+from networks import Net, decoder, encoder, noise, relative_error, residual_cnn, sentences
 
 import onnxhone
 from onnxhone.cli import main
@@ -217,3 +217,11 @@ def test_a_provisional_variant_is_recommended_only_if_it_held_so_far(agreement, 
 
     variants = [variant("slim", "pass", 1, 1), variant("int8", "provisional", 0.25, agreement)]
     assert BuildResult("m", 1, 0.99, "", 60, 20, variants).recommended.variant == shipped
+
+
+def test_a_decoder_is_also_judged_with_tokens_in_its_cache(tmp_path):
+    data = [feed | {"past_key_values.0.key": np.zeros((1, 0, 64), np.float32)} for feed in sentences()]
+    assert onnxhone.convert(decoder(), tmp_path / "m.onnx", "int8", data).verdict == "pass"
+    (found,) = onnxhone.compare(decoder(), decoder(forgetful=True), data=data).comparisons
+    assert (found.verdict, found.reason) == ("fail", "its answers differ with a cached past")
+    assert onnxhone.convert(decoder(), tmp_path / "m.onnx", "slim").verdict == "pass"

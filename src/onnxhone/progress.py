@@ -1,9 +1,11 @@
 """How deep code tells whoever is watching what it is doing. Silent unless a listener is set."""
 
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TypeVar
+
+from onnxhone.scope import scoped
 
 T = TypeVar("T")
 
@@ -21,13 +23,8 @@ class Listener:
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
-@contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    token = _listener.set(listener)
-    try:
-        yield
-    finally:
-        _listener.reset(token)
+def listening(listener: Listener) -> AbstractContextManager[None]:
+    return scoped(_listener, listener)
 
 
 def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:

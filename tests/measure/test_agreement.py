@@ -4,6 +4,8 @@ import pytest
 
 from onnxhone import OnnxhoneError
 from onnxhone.measure import tasks
+from onnxhone.measure.neighbours import Neighbours
+from onnxhone.measure.reference import Reference, keep
 from onnxhone.measure.roles import find_roles
 from onnxhone.measure.tally import Tally, summarize
 from onnxhone.model.load import load
@@ -188,3 +190,18 @@ def test_intervals_cover_the_truth():
     rng = np.random.default_rng(0)
     found = [summarize([Tally(kept, 1, 0, 1, 1) for kept in rng.random(80) < 0.95]) for _ in range(300)]
     assert np.mean([agreement.low <= 0.95 <= agreement.high for agreement in found]) > 0.88
+
+
+def test_neighbours_are_kept_by_a_rotation_and_lost_by_noise():
+    vectors = normal(40, 1, 64)
+    reference = Reference([], [keep([vector]) for vector in vectors])
+    embed = roles("(float[1,64] x) => (float[1,64] embeds) { embeds = Neg(x) }", vectors[0])
+
+    def kept(others):
+        neighbours = Neighbours(reference, embed)
+        for index, vector in enumerate(others):
+            neighbours.watch(index, [vector])
+        return neighbours.kept()
+
+    assert kept(vectors[..., ::-1]) == 1
+    assert kept(RNG.standard_normal(vectors.shape)) < 0.3

@@ -1,5 +1,6 @@
 """Running a command in a forked child, which may be capped or killed. One process imports everything for all."""
 
+import atexit
 import multiprocessing
 import os
 import resource
@@ -31,7 +32,9 @@ def _child(words, folder, log, prepare):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.alarm(_PATIENCE_SECONDS)
     prepare()
-    sys.exit(main(words))
+    status = main(words)
+    atexit._run_exitfuncs()  # A forked child would skip them.
+    sys.exit(status)
 
 
 def run(command, folder, prepare=bool):

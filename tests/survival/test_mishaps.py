@@ -144,3 +144,12 @@ def test_a_quantized_model_is_not_quantized_again(folder):
     onnxhone.convert(folder / "in.onnx", folder / "q.onnx", "int8-static", noise(residual_cnn()), check=False)
     with pytest.raises(onnxhone.OnnxhoneError, match="quantized already"):
         onnxhone.convert(folder / "q.onnx", folder / "again.onnx")
+
+
+def test_the_runtime_keeps_no_record_for_its_makers(folder):
+    """With its telemetry on, it stores a device's identifier and the events to upload."""
+    home = folder / "home"
+    home.mkdir()
+    command = [sys.executable, "-m", "onnxhone", "slim", folder / "in.onnx"]
+    subprocess.run(command, env={"HOME": str(home), "TMPDIR": str(home)}, check=True, capture_output=True)
+    assert not any(home.iterdir())

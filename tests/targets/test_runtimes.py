@@ -102,7 +102,10 @@ def test_what_inspect_calls_rejected_does_not_load(name, tmp_path):
     assert [each.effect for each in onnxhone.inspect(tmp_path / "m.onnx", target=name)[0].findings[name]] == [
         "rejected"
     ]
-    with pytest.raises(onnxhone.OnnxhoneError, match="cannot load"), TARGETS[name].runtime.load(tmp_path / "m.onnx"):
+    with (
+        pytest.raises(onnxhone.OnnxhoneError, match=r"cannot load.*Bernoulli"),
+        TARGETS[name].runtime.load(tmp_path / "m.onnx"),
+    ):
         pass
 
 

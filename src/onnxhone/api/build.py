@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from onnxhone.api.zoo import build_zoo
+from onnxhone.arguments import Texts
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.load import Source
 from onnxhone.model.save import check_writable
 from onnxhone.pipeline.job import Job
-from onnxhone.pipeline.options import DEFAULT_VARIANTS, FilePath, Options, Texts, variant_names
+from onnxhone.pipeline.options import DEFAULT_VARIANTS, FilePath, Options, variant_names
 from onnxhone.pipeline.original import runtime_for
 from onnxhone.pipeline.results import BuildResult
 from onnxhone.pipeline.zoo.recipe import is_recipe

@@ -1,7 +1,7 @@
 """`slim`: lossless simplification, with onnxslim's keywords."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxhone import progress
+from onnxhone.arguments import Texts, listed
 from onnxhone.errors import OnnxhoneError, unknown_name
 from onnxhone.model.contract import freeze_weight_inputs
 from onnxhone.model.graph import all_nodes, name_of, required_inputs
@@ -22,26 +23,26 @@ from onnxhone.model.shapes import infer_shapes
 from onnxhone.model.tensors import Array
 from onnxhone.report.summary import Summary, node_listing, side_by_side
 from onnxhone.report.tables import table
+from onnxhone.samples.stored import only_array
 from onnxhone.simplify import Stats, simplify, simplify_checked
 from onnxhone.simplify.skipping import resolve
 from onnxhone.simplify.surgery import cut, fix_input_shapes
 
 Destination = str | os.PathLike[str]
-Names = str | Iterable[str]
-CheckInputs = Names | Mapping[str, Array | Sequence[int] | str]
+CheckInputs = Texts | Mapping[str, Array | Sequence[int] | str]
 
 _FLOAT_TYPES = {"fp16": ir.DataType.FLOAT16, "fp32": ir.DataType.FLOAT}
 
 
 class Keywords(TypedDict, total=False):
     input_shapes: ShapeSpecs | None
-    inputs: Names | None
-    outputs: Names | None
+    inputs: Texts | None
+    outputs: Texts | None
     dtype: str | None
     opset: int | None
     no_shape_infer: bool
-    skip_optimizations: Names | None
-    skip_fusion_patterns: Names | None
+    skip_optimizations: Texts | None
+    skip_fusion_patterns: Texts | None
     size_threshold: int | str | None
     save_as_external_data: bool
     model_check_inputs: CheckInputs | None
@@ -57,19 +58,8 @@ class Slimmed:
     before: Summary
 
 
-def _listed(names: Names | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or ())
-
-
 def _title(source: Source) -> str:
     return "model" if isinstance(source, onnx.ModelProto) else Path(source).name
-
-
-def _read_array(path: str) -> Array:
-    try:
-        return np.asarray(np.load(path, allow_pickle=False))
-    except (OSError, ValueError, EOFError) as error:
-        raise OnnxhoneError(f"cannot read {path}: {error}", "give an array written by numpy.save") from None
 
 
 def _check_inputs(specs: CheckInputs | None, model: ir.Model) -> tuple[dict[str, tuple[int, ...]], dict[str, Array]]:
@@ -81,13 +71,13 @@ def _check_inputs(specs: CheckInputs | None, model: ir.Model) -> tuple[dict[str,
         return split_spec(spec) if name is None else (name, spec[len(name) + 1 :])
 
     shapes, arrays = {}, {}
-    for name, given in specs.items() if isinstance(specs, Mapping) else map(split, _listed(specs)):
+    for name, given in specs.items() if isinstance(specs, Mapping) else map(split, listed(specs)):
         if name not in inputs:
             raise unknown_name("input", name, inputs)
         if isinstance(given, np.ndarray):
             arrays[name] = given
         elif isinstance(given, str) and given.endswith(".npy"):
-            arrays[name] = _read_array(given)
+            arrays[name] = only_array(Path(given))
         else:
             shapes[name] = parse_shape(name, given)
     return shapes, arrays
@@ -101,19 +91,24 @@ def _size_threshold(given: int | str | None) -> int | None:
 
 def _reshape_interface(model: ir.Model, options: Keywords) -> bool:
     """Fix shapes and cut, as asked. Returns whether any shape was fixed."""
-    shapes, inputs = parse_shapes(options.get("input_shapes")), _listed(options.get("inputs"))
+    shapes, inputs = parse_shapes(options.get("input_shapes")), listed(options.get("inputs"))
     # The shapes of the old inputs come first, so that the tensors at the cut inherit them.
     old = {name_of(value) for value in model.graph.inputs}
     fix_input_shapes(model, {name: shape for name, shape in shapes.items() if name in old or not inputs})
-    cut(model, inputs, _listed(options.get("outputs")))
+    cut(model, inputs, listed(options.get("outputs")))
     fix_input_shapes(model, {name: shape for name, shape in shapes.items() if name not in old})
     return bool(shapes)
 
 
 def _retyped(model: ir.Model, dtype: ir.DataType) -> ir.Model:
-    from onnxhone.precision.retype import retype
+    """Inputs and outputs included, with no samples to go by."""
+    from onnxhone.precision import planner, retype
 
-    return retype(model, dtype)
+    model = retype.widened(model) if retype.has_half(model) else model.clone()
+    if dtype == ir.DataType.FLOAT16:
+        model = planner.quantize(model, planner.Request("fp16")).model
+    retype.convert_interface(model, dtype)
+    return model
 
 
 def _forget_shapes(model: ir.Model) -> None:
@@ -131,7 +126,7 @@ def _dump(model: ir.Model, title: str) -> None:
 
 def slim_model(source: Source, model_check: bool, options: Keywords) -> Slimmed:
     """The simplified model, with its weights still on disk."""
-    skip = resolve([*_listed(options.get("skip_optimizations")), *_listed(options.get("skip_fusion_patterns"))])
+    skip = resolve([*listed(options.get("skip_optimizations")), *listed(options.get("skip_fusion_patterns"))])
     threshold, dtype, opset = _size_threshold(options.get("size_threshold")), options.get("dtype"), options.get("opset")
     if dtype and dtype not in _FLOAT_TYPES:
         raise unknown_name("dtype", dtype, _FLOAT_TYPES)

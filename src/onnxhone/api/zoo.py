@@ -1,10 +1,10 @@
 """Every variant of every model in a recipe. It is apart from `build`, which is slow to import."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from onnxhone.arguments import Texts, listed
 from onnxhone.errors import OnnxhoneError
 from onnxhone.pipeline.zoo.entries import selected
 from onnxhone.pipeline.zoo.recipe import read_recipe
@@ -19,7 +19,7 @@ def build_zoo(
     *,
     jobs: int | None = None,
     scheduler: str | None = None,
-    only: str | Sequence[str] = (),
+    only: Texts = (),
     dry_run: bool = False,
     **overrides: Any,
 ) -> ZooResult:
@@ -28,7 +28,7 @@ def build_zoo(
     if jobs is not None and scheduler is not None:
         raise OnnxhoneError("--jobs does not apply to a cluster", "leave it out: each worker runs a job per thread")
     read = read_recipe(Path(recipe), None if output is None else Path(output), overrides)
-    zoo = Zoo(read, selected(read.entries, [only] if isinstance(only, str) else only))
+    zoo = Zoo(read, selected(read.entries, listed(only)))
     if not dry_run:
         zoo.build(write_variant_reports, jobs or 1, scheduler)
     return zoo.result

@@ -15,6 +15,7 @@ from onnxhone.model.tensors import Array, store
 from onnxhone.samples.feeds import Outputs, Run, Sample, play
 
 R = TypeVar("R")
+Watch = Callable[[int, list[Array]], None]
 
 _ANSWERS_IN_FAVOUR = 8.0
 _MANY_ANSWERS = 300
@@ -129,8 +130,15 @@ class Reference:
         with np.errstate(all="ignore"):  # A broken variant's infinities are counted, not warned about.
             return [role.compare(expected, got) for role in roles]
 
-    def score(self, run: Run, roles: Sequence[Role], title: str | None = None) -> Score:
-        rows = answer(run, self.samples, self.state, lambda index, got: self.tally(roles, index, got))
+    def score(self, run: Run, roles: Sequence[Role], title: str | None = None, watch: Watch | None = None) -> Score:
+        """`watch` is also shown each sample's index and outputs."""
+
+        def digest(index: int, got: list[Array]) -> list[Tally]:
+            if watch is not None:
+                watch(index, got)
+            return self.tally(roles, index, got)
+
+        rows = answer(run, self.samples, self.state, digest)
         watched = rows if title is None else progress.track(rows, title, len(self.samples))
         return Score(roles, list(zip(*watched, strict=True)))
 

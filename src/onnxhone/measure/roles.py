@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 import onnx_ir as ir
 
+from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError, unknown_name
 from onnxhone.measure import detection, tasks
 from onnxhone.measure.tally import Tally
@@ -68,7 +69,7 @@ def _chosen_tasks(choice: str | Sequence[str] | Mapping[str, str] | None, names:
     if isinstance(choice, Mapping):
         entries = list(choice.items())
     else:
-        entries = [spec.rpartition("=")[::2] for spec in ([choice] if isinstance(choice, str) else choice or ())]
+        entries = [spec.rpartition("=")[::2] for spec in listed(choice)]
     chosen: dict[int, str] = {}
     for name, task in sorted(entries):  # A task for every output comes first, and named ones override it.
         if task not in TASKS:

@@ -1,9 +1,11 @@
 """Sharing a machine with other jobs, so that none computes while one times a model. Alone, there is nothing to do."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Protocol
+
+from onnxhone.scope import scoped
 
 
 class Turns(Protocol):
@@ -15,13 +17,8 @@ class Turns(Protocol):
 _turns: ContextVar[Turns | None] = ContextVar("turns", default=None)
 
 
-@contextmanager
-def taking(turns: Turns) -> Iterator[None]:
-    token = _turns.set(turns)
-    try:
-        yield
-    finally:
-        _turns.reset(token)
+def taking(turns: Turns) -> AbstractContextManager[None]:
+    return scoped(_turns, turns)
 
 
 def alone() -> AbstractContextManager[None]:

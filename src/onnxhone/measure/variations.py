@@ -6,6 +6,7 @@ from functools import partial
 import onnx_ir as ir
 
 from onnxhone.measure.reference import Reference, as_arrays, keep, leading_parts
+from onnxhone.samples.decoding import later_step
 from onnxhone.samples.feeds import Feed, Run, Sample
 from onnxhone.samples.resized import padded_batch, second_size
 from onnxhone.targets.ort import RuntimeFailure
@@ -27,6 +28,14 @@ def _record(original: Run, samples: Sequence[Sample], feeds: Sequence[Feed | Non
 
 def resized(model: ir.Model, original: Run, samples: Sequence[Sample]) -> Reference | None:
     return _record(original, samples, [second_size(model, sample.read()) for sample in samples], padded=False)
+
+
+def cached(model: ir.Model, original: Run, samples: Sequence[Sample]) -> Reference | None:
+    try:
+        steps = [later_step(model, original, sample.read()) for sample in samples]
+    except RuntimeFailure:
+        return None
+    return _record(original, samples, steps, padded=False)
 
 
 def batched(model: ir.Model, original: Run, samples: Sequence[Sample], only_padded: bool = False) -> Reference | None:

@@ -1,6 +1,7 @@
 """Adding nodes and constants to a graph, under names that are unique in the whole model."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from onnxhone.model.graph import all_graphs, all_nodes, all_values
 from onnxhone.model.tensors import Array, store
 
 Operand = ir.Value | Array | np.generic | None
+_AXES_AS_INPUT = {"ReduceSum": 13, "Squeeze": 13, "Unsqueeze": 13}  # The other reductions: 18.
 _LONGEST_HINT = 80  # TensorFlow Lite joins the names of all that it fused, and each use of a name is stored.
 
 
@@ -46,6 +48,11 @@ class Builder:
     def __init__(self, graph: ir.Graph, names: Names, anchor: ir.Node | None = None, prefix: str = "") -> None:
         self.graph, self.names, self.anchor, self.prefix = graph, names, anchor, prefix
 
+    @staticmethod
+    def before(node: ir.Node, names: Names) -> "Builder":
+        assert node.graph is not None
+        return Builder(node.graph, names, node)
+
     def _name(self, hint: str) -> str:
         return self.names.fresh((self.prefix + hint)[-_LONGEST_HINT:])
 
@@ -79,3 +86,9 @@ class Builder:
     def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         """Insert a node with one output, and return that."""
         return self.node(op_type, *inputs, **attributes).outputs[0]
+
+    def with_axes(self, op_type: str, data: ir.Value, axes: Sequence[int], opset: int, **attributes: Any) -> ir.Value:
+        """A Squeeze, Unsqueeze or reduction, with its axes in the form that the opset wants."""
+        if opset >= _AXES_AS_INPUT.get(op_type, 18):
+            return self.op(op_type, data, np.array(axes, np.int64), **attributes)
+        return self.op(op_type, data, axes=list(axes), **attributes)

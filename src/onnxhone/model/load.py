@@ -16,7 +16,7 @@ from onnxhone.model.builder import make_names_unique
 from onnxhone.model.graph import all_nodes, all_values, name_of, subgraphs
 from onnxhone.model.opsets import opset_of
 from onnxhone.model.skeleton import graph_protos, map_tensors, point_at, references
-from onnxhone.model.tensors import INLINE_BYTES, DiskTensor, WeightFile, spill
+from onnxhone.model.tensors import INLINE_BYTES, Array, DiskTensor, WeightFile, spill
 
 Source = hub.Location | onnx.ModelProto
 
@@ -169,6 +169,15 @@ def _deserialize(
     model.meta[_FILES] = list(files.values()) if file else []
     model.meta[_DATA_NAMES] = [name for name, opened in files.items() if opened is not file]
     return model
+
+
+def load_tensor(path: Path) -> tuple[str, Array]:
+    """The name and the content of a file that holds one TensorProto."""
+    try:
+        tensor = onnx.load_tensor(path)
+        return tensor.name, onnx.numpy_helper.to_array(tensor, str(path.parent))
+    except (OSError, DecodeError, ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
+        raise OnnxhoneError(f"cannot read {path}: {error}", "it must hold one TensorProto") from None
 
 
 def source_files(model: ir.Model) -> list[Path]:

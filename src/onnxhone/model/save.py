@@ -7,7 +7,7 @@ import io
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -98,8 +98,8 @@ def _workspace_near(folder: Path) -> Workspace:
 
 
 def check_writable(folder: Path) -> None:
-    with writing(folder):
-        _workspace_near(folder).close()
+    with writing(folder), closing(_workspace_near(folder)):
+        pass
 
 
 class Draft:

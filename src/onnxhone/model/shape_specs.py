@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError
 
 ShapeSpecs = str | Iterable[str] | Mapping[str, Sequence[int] | str]
@@ -36,5 +37,5 @@ def split_spec(spec: str) -> tuple[str, str]:
 def parse_shapes(specs: ShapeSpecs | None) -> dict[str, tuple[int, ...]]:
     if isinstance(specs, Mapping):
         return {name: parse_shape(name, sizes) for name, sizes in specs.items()}
-    pairs = map(split_spec, [specs] if isinstance(specs, str) else specs or ())
+    pairs = map(split_spec, listed(specs))
     return {name: parse_shape(name, sizes) for name, sizes in pairs}

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 import onnx
@@ -27,12 +27,12 @@ _ALIGNMENT = 64
 _RENAMES_OPEN_FILES = os.name != "nt"
 
 
-def _stamp(handle: BinaryIO) -> tuple[int, int, int]:
+def _stamp(handle: IO[bytes]) -> tuple[int, int, int]:
     status = os.fstat(handle.fileno())
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
-def _close(handle: BinaryIO) -> None:
+def _close(handle: IO[bytes]) -> None:
     with suppress(OSError):  # A full disk fails the last flush too.
         handle.close()
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-_PREFIX, _CLAIM = ".onnxhone-work-", "claim"
+_PREFIX, _CLAIM, _FILES = ".onnxhone-work-", "claim", "files"
 
 if sys.platform == "win32":
 
@@ -29,17 +29,23 @@ else:
             _lock(file)
 
 
+def _remove(root: Path) -> None:
+    """The claim goes last, so that the next process finishes a removal that is cut short."""
+    for folder in (root / _FILES, root):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def _remove_abandoned(home: Path) -> None:
     for claim in home.glob(f"{_PREFIX}*/{_CLAIM}"):
         with suppress(OSError):
             if claim.stat().st_size:  # An empty one may be about to be locked.
                 _require_unheld(claim)
-                shutil.rmtree(claim.parent)
+                _remove(claim.parent)
 
 
-def _remove(root: Path, claim: BinaryIO) -> None:
+def _give_up(root: Path, claim: BinaryIO) -> None:
     claim.close()
-    shutil.rmtree(root, ignore_errors=True)
+    _remove(root)
 
 
 class Workspace:
@@ -50,9 +56,9 @@ class Workspace:
         _remove_abandoned(home)
         root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=home))
         claim = (root / _CLAIM).open("wb", buffering=0)
-        self.close = weakref.finalize(self, _remove, root, claim)
+        self.close = weakref.finalize(self, _give_up, root, claim)
         with suppress(OSError):  # Where files cannot be locked, it is never taken for abandoned.
             _lock(claim)
             claim.write(b"held")
-        self.path = root / "files"
+        self.path = root / _FILES
         self.path.mkdir()

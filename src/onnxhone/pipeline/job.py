@@ -11,6 +11,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxhone import progress
+from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.contract import Contract
 from onnxhone.model.graph import all_nodes
@@ -21,7 +22,7 @@ from onnxhone.model.shapes import infer_shapes
 from onnxhone.model.tensors import is_being_read
 from onnxhone.pipeline import fitting, verdict
 from onnxhone.pipeline.notes import INTEGER_KERNELS, notes_on
-from onnxhone.pipeline.options import Options, listed
+from onnxhone.pipeline.options import Options
 from onnxhone.pipeline.original import Original, targets_of
 from onnxhone.pipeline.previews import previews
 from onnxhone.pipeline.results import BuildResult, Measurement, VariantResult
@@ -80,10 +81,8 @@ class Job:
                 f"int8-static needs to run the model. {self.original.why_not_runnable}", "use int8-dynamic"
             )
         if variant.startswith("int"):
-            quantized = {node.op_type for node in all_nodes(self.slim[0].graph)} & {
-                *INTEGER_KERNELS,
-                "DequantizeLinear",
-            }
+            operators = {node.op_type for node in all_nodes(self.slim[0].graph)}
+            quantized = operators & {*INTEGER_KERNELS, "DequantizeLinear"}
             if quantized and not find_layers(self.slim[0]):
                 raise OnnxhoneError(
                     f"the model is quantized already: it has {min(quantized)}", "start from the fp32 original"
@@ -161,10 +160,8 @@ class Job:
         with Draft(output) as draft:
             candidate = self._candidate(variant)
             plan = candidate.quantized.plan if candidate.quantized else None
-            contract, io_type = (
-                self.original.contract,
-                _IO_TYPES.get(plan.settings.io_types if plan else self.options.io_types),
-            )
+            contract = self.original.contract
+            io_type = _IO_TYPES.get(plan.settings.io_types if plan else self.options.io_types)
             if io_type is not None:
                 contract = self._contract_with(io_type)
                 retype.convert_interface(candidate.model, io_type)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from onnxhone.arguments import Texts, names_in
 from onnxhone.errors import OnnxhoneError, unknown_name
 from onnxhone.measure.roles import TaskChoice
 from onnxhone.model.shape_specs import parse_shapes
@@ -16,30 +17,25 @@ DEFAULT_VARIANTS = ("slim", "fp16", "int8")
 
 FilePath = str | os.PathLike[str]
 Shapes = str | Sequence[str] | Mapping[str, Sequence[int]] | None
-Texts = str | Sequence[str]
-
-
-def listed(texts: Texts) -> list[str]:
-    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def variant_names(variants: Texts) -> list[str]:
-    names = [name.strip() for text in listed(variants) for name in text.split(",") if name.strip()]
+    names = names_in(variants)
     for name in names or [""]:
         if name not in VARIANTS:
             raise unknown_name("variant", name, VARIANTS)
-    return list(dict.fromkeys(names))
+    return names
 
 
 @dataclass(frozen=True)
 class Options:
-    """Each is the command line's flag of the same name; docs/options.md describes them."""
+    """Each is the command line's flag of the same name, which `onnxhone convert --help` describes."""
 
     data: Data | None = None
     test_data: Data | None = None
     calib_limit: int = 256
     seed: int = 0
-    preprocess: Texts | None = None
+    preprocess: str | Sequence[str] | None = None
     tokenizer: FilePath | None = None
     text_column: str | None = None
     input_values: Mapping[str, Any] | Sequence[str] = ()

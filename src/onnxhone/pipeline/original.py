@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxhone import progress
+from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError
 from onnxhone.measure import variations
 from onnxhone.measure.reference import Reference, keep
@@ -22,9 +23,9 @@ from onnxhone.model.load import Source, load
 from onnxhone.model.save import stored_size
 from onnxhone.model.shape_specs import parse_shapes
 from onnxhone.model.shapes import infer_shapes
-from onnxhone.pipeline.options import Options, listed
+from onnxhone.pipeline.options import Options
 from onnxhone.samples.dataset import read_dataset
-from onnxhone.samples.feeds import Feed, Sample, play
+from onnxhone.samples.feeds import Feed, Outputs, Sample, play
 from onnxhone.samples.generated import generate
 from onnxhone.simplify.surgery import fix_input_shapes
 from onnxhone.targets.ort import RuntimeFailure, Session, Setup, configured
@@ -37,7 +38,7 @@ _RANDOM_ERROR = 1e-6
 
 
 def targets_of(options: Options) -> list[Target]:
-    return find_targets(listed(options.target) or ["ort"])
+    return find_targets(options.target) or find_targets("ort")
 
 
 @contextmanager
@@ -106,7 +107,7 @@ class Original:
         """The runtime maps the original's files, which Windows then refuses to replace."""
         vars(self).pop("_loaded", None)
 
-    def run(self, feed: Feed) -> list:  # type: ignore[type-arg]
+    def run(self, feed: Feed) -> Outputs:
         if isinstance(self._loaded, RuntimeFailure):
             raise self._loaded
         return self._loaded.run(feed)
@@ -179,6 +180,7 @@ class Original:
         found = {
             "at a second size": variations.resized(self.model, self.run, samples),
             "in a batch": variations.batched(self.model, self.run, samples),
+            "with a cached past": variations.cached(self.model, self.run, samples),
         }
         return {where: reference for where, reference in found.items() if reference is not None}
 

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxhone.measure.latency import paired_latency
+from onnxhone.measure.neighbours import NEAREST, Neighbours
 from onnxhone.measure.reference import Reference, Score
 from onnxhone.measure.tally import FEWEST_SAMPLES
 from onnxhone.model import hub
@@ -92,7 +93,12 @@ def _answers(run: Run, original: Original, blank: Measurement, exact: bool) -> M
             else "there is no --data, and the original takes no generated input"
         )
         return replace(blank, verdict="pass" if exact else "unverified", reason="" if exact else reason)
-    score = original.held_out.score(run, original.roles, "Judging on held-out samples")
+    neighbours = Neighbours(original.held_out, () if exact else original.roles)
+    score = original.held_out.score(run, original.roles, "Judging on held-out samples", neighbours.watch)
+    if (kept := neighbours.kept()) is not None:
+        blank = replace(
+            blank, notes=[*blank.notes, f"it keeps {kept:.1%} of each sample's {NEAREST} nearest neighbours"]
+        )
     verdict, reason = _decide(score, original)
     if exact and verdict != "fail":
         verdict, reason = "pass", ""

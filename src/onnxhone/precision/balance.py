@@ -14,7 +14,7 @@ from onnxhone.model.builder import Builder, Names, Operand
 from onnxhone.model.graph import attribute, constant, constant_tensor, is_op, name_of, operand, producer, sole_reader
 from onnxhone.model.opsets import opset_of
 from onnxhone.model.tensors import Array
-from onnxhone.precision.forms.editing import prune, reduce_axis, set_bias, set_operand, take_over
+from onnxhone.precision.forms.editing import prune, set_bias, set_operand, take_over
 from onnxhone.precision.layers import Layer, find_layers, sharing
 from onnxhone.precision.regions import data_readers
 from onnxhone.precision.smoothing import Activation, best_divisors, has_dominant_mean, input_energy
@@ -131,11 +131,11 @@ class _Balancer:
                 and self._is_free(layer)
                 and has_dominant_mean(layer, self.statistics)
             ):
-                matrix, build = self._matrix(layer), self._before(layer.node)
+                matrix, build = self._matrix(layer), Builder.before(layer.node, self.names)
                 mean = matrix.mean(0)
                 self._replace_weight(layer, matrix - mean)
                 products = build.op("Mul", layer.data, mean * np.float32(layer.gain))
-                self._append(layer.result, "Add", reduce_axis(build, "ReduceSum", products, -1, opset_of(self.model)))
+                self._append(layer.result, "Add", build.with_axes("ReduceSum", products, [-1], opset_of(self.model)))
                 for lookup in self._lookups(layer):
                     self._append(lookup.outputs[0], "Add", mean)
 
@@ -194,13 +194,13 @@ class _Balancer:
             bias = source.bias()
             self._replace_weight(source, self._matrix(source) / divisors[:, None])
             if bias is not None:
-                set_bias(source, bias / divisors, self._before(source.node))
+                set_bias(source, bias / divisors, Builder.before(source.node, self.names))
             return
         for slot, subtracted in zip(source, (np.zeros_like(shift), shift), strict=True):
             if slot is not None:
                 stored = constant(operand(*slot))
                 content = (-subtracted if stored is None else stored - subtracted) / divisors
-                set_operand(*slot, self._before(slot[0]).constant(content.astype(np.float32), "balanced"))
+                set_operand(*slot, Builder.before(slot[0], self.names).constant(content.astype(np.float32), "balanced"))
 
     def _multiply_inputs(self, layer: Layer, divisors: Array, shift: Array) -> None:
         matrix, bias = self._matrix(layer), layer.bias()
@@ -214,11 +214,7 @@ class _Balancer:
                     self.layers[layer.node], bias_add=self._append(layer.result, "Add", restored)
                 )
             else:
-                set_bias(layer, restored, self._before(layer.node))
-
-    def _before(self, node: ir.Node) -> Builder:
-        assert node.graph is not None
-        return Builder(node.graph, self.names, node)
+                set_bias(layer, restored, Builder.before(layer.node, self.names))
 
     def _matrix(self, layer: Layer) -> Array:
         weight = self.layers[layer.node].weight
@@ -232,7 +228,9 @@ class _Balancer:
         for node in self.tied[layer.node]:
             weight = self.layers[node].weight
             direct = node.inputs[weight.slot] is weight.source
-            set_operand(node, weight.slot, source if direct else self._before(node).op("Transpose", source))
+            set_operand(
+                node, weight.slot, source if direct else Builder.before(node, self.names).op("Transpose", source)
+            )
             self.layers[node] = replace(
                 self.layers[node], weights=(replace(weight, source=source, tensor=source.const_value),)
             )
@@ -241,7 +239,7 @@ class _Balancer:
         """Combine the result with another operand, under the result's name."""
         node, name = result.producer(), name_of(result)
         assert node is not None and node.graph is not None
-        follower = self._before(node).node(op_type, None, other)
+        follower = Builder.before(node, self.names).node(op_type, None, other)
         node.graph.insert_after(node, follower)
         take_over(result, follower.outputs[0], self.names)
         follower.replace_input_with(0, result)

@@ -23,6 +23,10 @@ _BISECTIONS = 12
 _REFILLS = 3
 
 
+def forms_of(choice: Choice) -> dict[str, Form]:
+    return {key: form for unit, chosen in choice.items() for key, form in unit.forms(chosen).items()}
+
+
 @dataclass(frozen=True)
 class Chooser:
     prices: Mapping[Unit, Mapping[Form, float]]  # As shares of the original's time.

@@ -19,7 +19,7 @@ from onnxhone.precision import half_safety, retype
 from onnxhone.precision.balance import balanced
 from onnxhone.precision.budget import Budget
 from onnxhone.precision.calibration import Watchlist, gather
-from onnxhone.precision.choice import Choice, Chooser, make_chooser
+from onnxhone.precision.choice import Choice, Chooser, forms_of, make_chooser
 from onnxhone.precision.costs import layer_time
 from onnxhone.precision.explain import check_forms, describe
 from onnxhone.precision.forms.apply import apply_forms
@@ -27,7 +27,7 @@ from onnxhone.precision.layers import Layer, find_layers, key_of
 from onnxhone.precision.plan import DYNAMIC, FP16, FP32, STATIC, Form, Forms, Plan, Settings, graph_hash
 from onnxhone.precision.ranges import Grids
 from onnxhone.precision.regions import MOVING, UNIT_RANGE, exits, links
-from onnxhone.precision.search import Evidence, Search, forms_of
+from onnxhone.precision.search import Evidence, Search
 from onnxhone.precision.selection import Selection
 from onnxhone.precision.statistics import Statistics
 from onnxhone.precision.units import FIRST_OPSETS, INTEGER_FORMS, Ladders, Unit, half_units, kernel_form, layer_units
@@ -210,10 +210,8 @@ class _Planner:
         """The first leads the search; the others each put up a finalist."""
         target, eager = self.request.target, self.request.variant in ("int8-static", "int8-dynamic")
         tables = target.costs[:1] if eager or self.is_half else target.costs
-        if self.request.variant.endswith(
-            "-weights"
-        ):  # Packing can be slower than float, so it must win a timing first.
-            tables = tables[::-1]
+        if self.request.variant.endswith("-weights"):
+            tables = tables[::-1]  # Packing can be slower than float, so it must win a timing first.
         choosers = [
             make_chooser(self.model.graph, self.units, target, costs, self.statistics, eager) for costs in tables
         ]

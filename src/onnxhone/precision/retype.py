@@ -109,14 +109,3 @@ def convert_interface(model: ir.Model, dtype: ir.DataType) -> None:
     inputs = [value for value in model.graph.inputs if value.dtype == other and value.const_value is None]
     outputs = [value for value in model.graph.outputs if value.dtype == other]
     _convert_interface(model, inputs, outputs, dtype, Names(model.graph))
-
-
-def retype(model: ir.Model, dtype: ir.DataType) -> ir.Model:
-    """A simplified model in fp16 or fp32, inputs and outputs included, with no samples to go by."""
-    from onnxhone.precision.planner import Request, quantize
-
-    model = widened(model) if has_half(model) else model.clone()
-    if dtype == HALF:
-        model = quantize(model, Request("fp16")).model
-    convert_interface(model, dtype)
-    return model

@@ -13,7 +13,7 @@ from onnxhone.measure.latency import paired_latency
 from onnxhone.measure.reference import Reference, Score
 from onnxhone.measure.roles import Role
 from onnxhone.precision.budget import Budget
-from onnxhone.precision.choice import Choice, Chooser
+from onnxhone.precision.choice import Choice, Chooser, forms_of
 from onnxhone.precision.layers import Layer
 from onnxhone.precision.plan import Form
 from onnxhone.precision.sensitivity import Apply, Sensitivity
@@ -28,10 +28,6 @@ _HOPE = 0.1  # Of the allowed error.
 _REMEASURINGS = 5
 _WORTH_SWITCHING = 1.03
 _PADDING_LEEWAY = 1.5
-
-
-def forms_of(choice: Choice) -> dict[str, Form]:
-    return {key: form for unit, chosen in choice.items() for key, form in unit.forms(chosen).items()}
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from onnxhone import progress
 from onnxhone.measure.parallel import in_parallel
 from onnxhone.measure.reference import Reference, Score, as_arrays
 from onnxhone.measure.roles import Role
+from onnxhone.measure.tally import Tally
 from onnxhone.model.graph import name_of
 from onnxhone.precision.budget import Budget
-from onnxhone.precision.choice import Choice
+from onnxhone.precision.choice import Choice, forms_of
 from onnxhone.precision.layers import Layer, key_of
 from onnxhone.precision.plan import Form, Forms
 from onnxhone.precision.stages import Tensors, split
@@ -94,7 +95,7 @@ class Sensitivity:
         return stage.carry(tensors, stage.named(session.run(stage.feed(tensors))))
 
     def _trial(self, index: int, tensors: list[Tensors], choice: Choice) -> float:
-        forms = {key: form for unit, chosen in choice.items() for key, form in unit.forms(chosen).items()}
+        forms = forms_of(choice)
         # Tied layers may lie in earlier stages, which then have to be run again too.
         touched = [
             at
@@ -104,7 +105,7 @@ class Sensitivity:
         first = index if touched[0] == index else 0
         self._budget.spend(self._seconds_from[first] * len(tensors), loads=len(touched) / len(self._stages))
 
-        def tally(sample: int) -> list:  # type: ignore[type-arg]
+        def tally(sample: int) -> list[Tally]:
             carried = tensors[sample] if first == index else self._reference.samples[sample].read()
             for at in range(first, len(self._stages)):
                 carried = self._step(at, changed.get(at) or self._sessions[at], carried)

@@ -1,8 +1,6 @@
 """Each layer's weights in each form, computed once and kept on disk."""
 
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -11,13 +9,12 @@ from onnxhone.model.graph import name_of
 from onnxhone.model.tensors import Array, store
 from onnxhone.precision import rounding
 from onnxhone.precision.layers import Layer, Weight, find_layers, sharing
+from onnxhone.precision.once import Once
 from onnxhone.precision.plan import Form, Forms, Settings
 from onnxhone.precision.regions import exits
 from onnxhone.precision.smoothing import smoothing_divisors
 from onnxhone.precision.statistics import Moments, Statistics, moments_key
 from onnxhone.targets.table import FULL_LIMIT, Target
-
-T = TypeVar("T")
 
 HALF_MAX = 65504.0
 MASK_IN_HALF = -32000.0  # Masks as well as the lowest float does, and two of them add up without overflow.
@@ -49,12 +46,7 @@ class WeightStore:
         self.statistics, self.settings, self.target = statistics, settings, target
         self.layers = find_layers(model)
         self._readers = sharing(self.layers)
-        self._known: dict[Hashable, Any] = {}
-
-    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self._known:
-            self._known[key] = make()
-        return self._known[key]  # type: ignore[no-any-return]
+        self._once = Once()
 
     def half(self, value: ir.Value) -> ir.TensorProtocol:
         tensor = value.const_value

@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-import onnx
-from google.protobuf.message import DecodeError
-
 from onnxhone.errors import OnnxhoneError
+from onnxhone.model.load import load_tensor
 from onnxhone.progress import say
 from onnxhone.samples.feeder import Feeder
 from onnxhone.samples.feeds import Feed, Sample
@@ -78,12 +76,9 @@ def unstack(arrays: Mapping[str, Stored], label: str, feeder: Feeder, alone: boo
 
 def _test_data_set(folder: Path, feeder: Feeder) -> Sample:
     files = {int(match[1]): file for file in folder.iterdir() if (match := TEST_INPUT.fullmatch(file.name))}
-    try:
-        tensors = [onnx.load_tensor(files[index]) for index in sorted(files)]
-        arrays = [onnx.numpy_helper.to_array(tensor, str(folder)) for tensor in tensors]
-    except (OSError, DecodeError, ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
-        raise OnnxhoneError(f"cannot read {folder}: {error}", "each input_K.pb must hold one TensorProto") from None
-    named = {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True) if tensor.name in feeder.inputs}
+    tensors = [load_tensor(files[index]) for index in sorted(files)]
+    arrays = [array for _, array in tensors]
+    named = {name: array for name, array in tensors if name in feeder.inputs}
     feed = feeder.by_name(named, str(folder)) if len(named) == len(arrays) else feeder.in_order(arrays, str(folder))
     return Sample(str(folder), keep_feed(feed))
 

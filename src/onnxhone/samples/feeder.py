@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
+from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError, unknown_name
 from onnxhone.model.graph import name_of, required_inputs
 from onnxhone.model.tensors import Array
 from onnxhone.samples.feeds import Feed
 from onnxhone.samples.inputs import Input, Shape, cast, inputs_of
-from onnxhone.samples.stored import arrays_in
+from onnxhone.samples.stored import only_array
 
 T = TypeVar("T")
 Assignments = Mapping[str, Any] | Sequence[str]
@@ -24,7 +25,7 @@ def assignments(given: Assignments, flag: str, form: str) -> dict[str, Any]:
     if isinstance(given, Mapping):
         return dict(given)
     pairs = {}
-    for text in [given] if isinstance(given, str) else given:
+    for text in listed(given):
         left, _, right = (part.strip() for part in text.partition("="))
         if not left or not right:
             raise OnnxhoneError(f"cannot read {flag} {text!r}", f"write it as {form}")
@@ -40,7 +41,7 @@ def value_file(value: Any) -> Path | None:
 def _constant(spec: Input, value: Any) -> Array:
     label = f"--input-values {spec.name}={value}"
     if file := value_file(value):
-        return spec.fit(next(iter(arrays_in(file).values())).read(), label)
+        return spec.fit(only_array(file), label)
     try:
         if isinstance(value, str) and spec.dtype.kind != "O":
             value = json.loads(f"[{value.lower()}]")  # So that "480,640" needs no brackets.
@@ -161,10 +162,8 @@ class Feeder:
     def zeros(self, spec: Input, feed: Feed) -> Array:
         """The state before the first step. A decoder's past is then empty."""
         shape = list(self._shape(spec, feed))
-        if spec.role == "past" and spec.dims:
-            dynamic = [axis for axis in range(1, len(shape)) if spec.size(axis) is None]
-            if dynamic:
-                shape[dynamic[-1]] = 0
+        if spec.cache_axis:
+            shape[spec.cache_axis] = 0
         return np.zeros(shape, spec.dtype)
 
     def _spread(self, spec: Input, value: Array, feed: Feed) -> Array:

@@ -1,7 +1,7 @@
 """Seeded, plausible inputs, for when there is no real data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -11,6 +11,7 @@ from onnxhone.model.graph import attribute, constant, constant_tensor, is_op, na
 from onnxhone.model.shapes.inference import is_placeholder
 from onnxhone.model.tensors import Array
 from onnxhone.samples.feeds import Feed
+from onnxhone.samples.inputs import Shape, inputs_of
 
 _MAX_ELEMENTS = 2**28
 _PASS_THROUGH = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -103,11 +104,23 @@ def input_shapes(
         if name not in inputs:
             raise unknown_name("input", name, inputs)
         named |= {str(dim): length for dim, length in zip(inputs[name].shape or (), shape, strict=False)}
-    return {
+    sized = {
         name: tuple(shapes[name]) if name in shapes else _shape(value, size, batch, named)
         for name, value in inputs.items()
         if type(value.type) is ir.TensorType
     }
+    return sized | _mask_over_past(model, sized, shapes)
+
+
+def _mask_over_past(model: ir.Model, sized: Mapping[str, Shape], given: Container[str]) -> dict[str, Shape]:
+    """A decoder's mask covers its cached tokens as well as its new ones."""
+    by_role = {spec.role: spec for spec in reversed(inputs_of(model).values()) if spec.required}
+    ids, mask, past = (by_role.get(role) for role in ("ids", "mask", "past"))
+    if not (ids and ids.dims and mask and mask.dims and past and past.cache_axis) or mask.name in given:
+        return {}
+    length = sized[past.name][past.cache_axis] + sized[ids.name][-1]
+    is_free = mask.size(-1) is None and (mask.dims[-1] != ids.dims[-1] or is_placeholder(str(mask.dims[-1])))
+    return {mask.name: (*sized[mask.name][:-1], length)} if is_free else {}
 
 
 def generate(

@@ -55,6 +55,12 @@ class Input:
         first = self.dims[0] if self.dims else None
         return isinstance(first, str) and ("batch" in first.lower() or not _NOT_BATCH.search(first))
 
+    @property
+    def cache_axis(self) -> int | None:
+        """Along which a decoder's past grows."""
+        dynamic = [axis for axis in range(1, self.rank or 0) if self.size(axis) is None]
+        return dynamic[-1] if dynamic and self.role == "past" else None
+
     def size(self, axis: int) -> int | None:
         """The length of an axis, where it is fixed."""
         dim = self.dims[axis] if self.dims and -len(self.dims) <= axis < len(self.dims) else None

@@ -127,3 +127,7 @@ def arrays_in(path: Path) -> dict[str, Stored]:
             with archive.open(member) as stream:
                 arrays[member.filename.removesuffix(".npy")] = _locate(stream, path, member.filename, start)
         return arrays
+
+
+def only_array(path: Path) -> Array:
+    return next(iter(arrays_in(path).values())).read()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxhone import progress
+from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.contract import checker_complaint, freeze_weight_inputs
 from onnxhone.model.limits import check_demands
@@ -90,7 +91,7 @@ def simplify_checked(
     `sample_shapes` and `sample_arrays` fix the shapes or the contents of some of the generated inputs. If the model
     itself cannot run here, the copy is returned unchecked, and the stats say why.
     """
-    model, skipped = model.clone(), [skip] if isinstance(skip, str) else list(skip)
+    model, skipped = model.clone(), listed(skip)
     if model.ir_version < 4:
         freeze_weight_inputs(model)
     check_demands(model)

@@ -9,20 +9,20 @@ import onnx_ir as ir
 
 from onnxhone.model.graph import all_nodes, constant_tensor, is_op
 
-_NORMALIZING = ("LayerNormalization", "ReduceMean")
+_NORMALIZING = ("LayerNormalization", "RMSNormalization", "ReduceMean", "Pow")
 _MARK = "_residual"
 
 
-def normalized_sums(graph: ir.Graph) -> list[ir.Node]:
-    adds = (node for node in all_nodes(graph) if is_op(node, "Add") and not any(map(constant_tensor, node.inputs)))
-    return [node for node in adds if any(is_op(reader, *_NORMALIZING) for reader in node.outputs[0].consumers())]
+def is_normalized_sum(node: ir.Node) -> bool:
+    is_sum = is_op(node, "Add") and all(constant_tensor(value) is None for value in node.inputs)
+    return is_sum and any(is_op(reader, *_NORMALIZING) for reader in node.outputs[0].consumers())
 
 
 def declared_shapes(graph: ir.Graph) -> dict[ir.Node, list[str | None]]:
     """Of the operands of each normalized sum, as the source has them."""
     return {
         node: [None if value is None or value.shape is None else str(value.shape) for value in node.inputs]
-        for node in normalized_sums(graph)
+        for node in filter(is_normalized_sum, all_nodes(graph))
     }
 
 

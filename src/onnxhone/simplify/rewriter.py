@@ -19,7 +19,7 @@ from onnxhone.simplify.matching import use_count
 
 FOLDING_SECONDS = 60.0
 _NODE_BYTES = 64  # What the file saves on the node that a constant replaces.
-_AXES_AS_INPUT = {"ReduceSum": 13, "Split": 13, "Squeeze": 13, "Unsqueeze": 13}  # The other reductions: 18.
+_SPLIT_AS_INPUT = 13
 
 
 class Budget:
@@ -110,16 +110,13 @@ class Rewriter(Builder):
         return self.op(node.op_type, *inputs, **{**node.attributes, **changes})
 
     def along(self, op_type: str, data: ir.Value, axes: Sequence[int], **attributes: Any) -> ir.Value:
-        """A Squeeze, Unsqueeze or reduction, with its axes in the form that the opset wants."""
-        if self.opset >= _AXES_AS_INPUT.get(op_type, 18):
-            return self.op(op_type, data, np.array(axes, np.int64), **attributes)
-        return self.op(op_type, data, axes=list(axes), **attributes)
+        return self.with_axes(op_type, data, axes, self.opset, **attributes)
 
     def reshape(self, data: ir.Value, target: Sequence[int]) -> ir.Value:
         return self.op("Reshape", data, np.array(target, np.int64))
 
     def split(self, data: ir.Value, axis: int, sizes: Sequence[int]) -> Sequence[ir.Value]:
-        if self.opset >= _AXES_AS_INPUT["Split"]:
+        if self.opset >= _SPLIT_AS_INPUT:
             return self.node("Split", data, np.array(sizes, np.int64), outputs=len(sizes), axis=axis).outputs
         return self.node("Split", data, outputs=len(sizes), axis=axis, split=list(sizes)).outputs
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from onnxhone.arguments import listed
 from onnxhone.errors import unknown_name
 from onnxhone.simplify.driver import DEAD_NODES, EQUAL_CONSTANTS, STEPS
 from onnxhone.simplify.registry import RULES, Rule
@@ -58,7 +59,7 @@ def groups() -> dict[str, tuple[str, ...]]:
 def resolve(names: Iterable[str]) -> set[str]:
     """The rules and steps that the names stand for."""
     known, found = groups(), set[str]()
-    for name in [names] if isinstance(names, str) else names:
+    for name in listed(names):
         if name not in known:
             raise unknown_name("rule", name, known)
         found.update(known[name])

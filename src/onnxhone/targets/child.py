@@ -63,7 +63,7 @@ class Child:
             reply = receive(self._process.stdout)
             if "error" not in reply[0]:
                 return reply
-            cause = _gist(reply[0]["error"])
+            cause = _gist(f"{self._logged()}\n{reply[0]['error']}")
         except (EOFError, OSError):
             cause = self._post_mortem()
         except ValueError:
@@ -80,12 +80,15 @@ class Child:
         self._hung = True
         self._process.kill()
 
+    def _logged(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
+
     def _post_mortem(self) -> str:
         status = self._process.wait()
         if self._hung:
             return f"it gave no answer in {PATIENCE_SECONDS:g} s"
-        self._log.seek(0)
-        errors = re.findall(r"^\w*Error\b.*", self._log.read().decode(errors="replace"), re.MULTILINE)
+        errors = re.findall(r"^\w*Error\b.*", self._logged(), re.MULTILINE)
         if status > 0 and errors:
             return _gist(errors[-1])
         return f"it crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"

@@ -6,8 +6,8 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
@@ -16,9 +16,14 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxhone.arguments import names_in
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.skeleton import serialize_for_runtime
 from onnxhone.model.tensors import Array
+from onnxhone.scope import scoped
+
+# ONNX Runtime would report the names and hashes of users' models to its makers. It reads this when it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 PATIENCE_SECONDS = 300.0  # For one run, on any runtime.
 _FATAL_ONLY = 4
@@ -68,24 +73,17 @@ def _check_library(library: Path) -> None:
         ) from None
 
 
-@contextmanager
-def configured(setup: Setup) -> Iterator[None]:
+def configured(setup: Setup) -> AbstractContextManager[None]:
     for library in setup.custom_op_libraries:
         _check_library(library)
-    token = _setup.set(setup)
-    try:
-        yield
-    finally:
-        _setup.reset(token)
+    return scoped(_setup, setup)
 
 
 def _providers(setup: Setup) -> list[str]:
     import onnxruntime
 
     installed = {name.lower().removesuffix("executionprovider"): name for name in onnxruntime.get_available_providers()}
-    wanted = [
-        name.strip().lower().removesuffix("executionprovider") for text in setup.providers for name in text.split(",")
-    ]
+    wanted = [name.lower().removesuffix("executionprovider") for name in names_in(setup.providers)]
     for name in wanted:
         if name not in installed:
             raise OnnxhoneError(
@@ -143,6 +141,8 @@ class Session:
     ) -> None:
         import onnxruntime
 
+        if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # The program that called us may have imported it first.
+            onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads or usable_cores(), _FATAL_ONLY
         # Several sessions take turns, and one that spins would steal the cores of the next.

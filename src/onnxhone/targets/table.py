@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from onnxhone.arguments import Texts, names_in
 from onnxhone.errors import OnnxhoneError, unknown_name
 from onnxhone.targets import costs, rulebooks
 from onnxhone.targets.costs import Costs
@@ -188,9 +189,8 @@ def find_target(name: str) -> Target:
     return target.newer[1] if target.newer and _installed_version(target.runtime) >= target.newer[0] else target
 
 
-def find_targets(names: Sequence[str]) -> list[Target]:
-    """Each text may hold several names, between commas."""
-    return [find_target(name) for name in dict.fromkeys(name.strip() for text in names for name in text.split(","))]
+def find_targets(names: Texts) -> list[Target]:
+    return list(map(find_target, names_in(names)))
 
 
 def combined(targets: Sequence[Target]) -> Target:

@@ -4,14 +4,14 @@ import os
 import pickle
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Protocol
 
 from onnxhone.errors import OnnxhoneError
+from onnxhone.model.workspace import Workspace
 from onnxhone.pipeline.zoo.gate import machine_folder
 from onnxhone.pipeline.zoo.records import Figures
 from onnxhone.pipeline.zoo.task import Task
@@ -43,8 +43,8 @@ def _attempt(task: Task, jobs_on_machine: int, stop: Flag) -> Iterator[str | Out
     """One process's messages and outcomes. If it dies, the last is an error for the entry that it was making."""
     command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(machine_folder()), str(jobs_on_machine)]
     left, over = len(task.entries), threading.Event()
-    with tempfile.TemporaryDirectory(prefix="onnxhone-", ignore_cleanup_errors=True) as scratch:
-        environment = {**os.environ, "TMPDIR": scratch}  # A killed process cannot remove its own temporary files.
+    with closing(Workspace()) as scratch:
+        environment = {**os.environ, "TMPDIR": str(scratch.path)}  # A killed process cannot remove its own temporary files.
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         assert process.stdin is not None and process.stdout is not None
         watcher = threading.Thread(target=_stop_on_request, args=(process, stop, over))

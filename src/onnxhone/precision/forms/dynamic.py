@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from onnxhone.model.builder import Operand
 from onnxhone.model.tensors import Array
-from onnxhone.precision.forms.editing import reduce_axis, take_over
+from onnxhone.precision.forms.editing import take_over
 from onnxhone.precision.forms.emitter import Emitter
 from onnxhone.precision.forms.storage import RUNTIME_DOMAIN
 from onnxhone.precision.layers import Layer
@@ -21,7 +21,7 @@ def _quantized_input(
     if divisors is not None:
         data = build.op("Mul", data, 1 / divisors)
     if per_token:
-        peaks = reduce_axis(build, "ReduceMax", build.op("Abs", data), -1, emit.opset)
+        peaks = build.with_axes("ReduceMax", build.op("Abs", data), [-1], emit.opset)
         row_scales = build.op("Add", peaks, emit.constant(_SMALLEST_ROW, "smallest_row"))
         data = build.op("Div", data, row_scales)
     return build.node("DynamicQuantizeLinear", data, outputs=3), row_scales

@@ -1,8 +1,5 @@
 """What the forms share while they write one plan into one graph."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
-
 import numpy as np
 import onnx_ir as ir
 
@@ -10,11 +7,10 @@ from onnxhone.model.builder import Builder, Names
 from onnxhone.model.opsets import opset_of
 from onnxhone.model.tensors import Array
 from onnxhone.precision.layers import Layer, find_layers
+from onnxhone.precision.once import Once
 from onnxhone.precision.plan import Forms
 from onnxhone.precision.ranges import Grids
 from onnxhone.precision.weights import Rounded, WeightStore
-
-T = TypeVar("T")
 
 
 class Emitter:
@@ -24,14 +20,13 @@ class Emitter:
         self.names = Names(model.graph)
         self.layers = {key: layer for key, layer in find_layers(model).items() if key in forms}
         self._keys = {layer.node: key for key, layer in self.layers.items()}  # Outputs are renamed as we go.
-        self._made: dict[Hashable, Any] = {}
+        self.once = Once()
 
     def key(self, layer: Layer) -> str:
         return self._keys[layer.node]
 
     def before(self, node: ir.Node) -> Builder:
-        assert node.graph is not None
-        return Builder(node.graph, self.names, node)
+        return Builder.before(node, self.names)
 
     def after(self, value: ir.Value) -> Builder:
         """Inserts where every reader of the value can see the result."""
@@ -45,11 +40,6 @@ class Emitter:
         marker = ir.Node("", "Identity", [], outputs=[ir.Value(name=self.names.fresh("marker"))])
         node.graph.insert_after(node, marker)
         return marker
-
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]  # type: ignore[no-any-return]
 
     def constant(self, content: Array | np.generic, hint: str) -> ir.Value:
         """In the main graph, and stored once however many layers need it."""

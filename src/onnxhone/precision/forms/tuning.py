@@ -2,11 +2,11 @@
 
 import onnx_ir as ir
 
-from onnxhone.model.graph import all_nodes, attribute, constant_tensor, is_op
-from onnxhone.precision.forms.editing import reduce_axis, take_over
+from onnxhone.model.graph import all_nodes, attribute, is_op
+from onnxhone.precision.forms.editing import take_over
 from onnxhone.precision.forms.emitter import Emitter
+from onnxhone.simplify.residuals import is_normalized_sum
 
-_NORMALIZING = ("LayerNormalization", "RMSNormalization", "ReduceMean", "Pow")
 _SOFTMAX_ON_ONE_AXIS = 13
 _SUM_BROADCASTS = 8
 _LONG_ROW = 64
@@ -14,8 +14,7 @@ _LONG_ROW = 64
 
 def _keep_residual_apart(emit: Emitter, node: ir.Node) -> None:
     """Add and LayerNormalization would be fused into a kernel that takes three times as long as the two."""
-    normalized = any(is_op(reader, *_NORMALIZING) for reader in node.outputs[0].consumers())
-    if normalized and emit.opset >= _SUM_BROADCASTS and all(constant_tensor(value) is None for value in node.inputs):
+    if is_normalized_sum(node) and emit.opset >= _SUM_BROADCASTS:
         node.op_type = "Sum"
 
 
@@ -32,9 +31,9 @@ def _spell_out_softmax(emit: Emitter, node: ir.Node) -> None:
         and not all(isinstance(n, int) and n < 16 for n in inner)
     ):
         build = emit.before(node)
-        odds = build.op("Exp", build.op("Sub", scores, reduce_axis(build, "ReduceMax", scores, axis, emit.opset)))
+        odds = build.op("Exp", build.op("Sub", scores, build.with_axes("ReduceMax", scores, [axis], emit.opset)))
         take_over(
-            node.outputs[0], build.op("Div", odds, reduce_axis(build, "ReduceSum", odds, axis, emit.opset)), emit.names
+            node.outputs[0], build.op("Div", odds, build.with_axes("ReduceSum", odds, [axis], emit.opset)), emit.names
         )
 
 
