@@ -1,24 +1,4 @@
-import os
-from dataclasses import replace
-
 import pytest
-
-from onnxhone import OnnxhoneError
-from onnxhone.targets.runtimes import WEB, version_of
-from onnxhone.targets.table import TARGETS
-
-
-@pytest.fixture
-def web(monkeypatch):
-    try:
-        version_of(WEB)
-    except OnnxhoneError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(error.cause)
-    # No test reads the times, so Node.js need not spend seconds on optimizing at each start.
-    quick = replace(WEB, command=tuple(word for word in WEB.command if word != "--no-liftoff"))
-    monkeypatch.setitem(TARGETS, "web", replace(TARGETS["web"], runtime=quick))
 
 
 @pytest.fixture(params=["web", "opencv", "openvino"])
@@ -30,5 +10,5 @@ def target(request):
 
 
 @pytest.fixture(autouse=True)
-def brief_timing(monkeypatch):
-    monkeypatch.setattr("onnxhone.measure.latency._MOST_ROUNDS", 3)
+def untimed(brief_timing):
+    """No test here reads the times."""
