@@ -80,7 +80,13 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
                     out = Path(scratch, "out.onnx")
                     runs.append(cost([word.format(out=out, **inputs) for word in words], Path(scratch), options.limit))
                     written = next(Path(scratch).glob("out.onnx.d/*.int8.onnx"), out)
-                    if not turn and options.judge and written.exists() and tool != OURS_IN_PYTHON:
+                    if (
+                        not turn
+                        and options.judge
+                        and written.exists()
+                        and runs[0] != "failed"
+                        and tool != OURS_IN_PYTHON
+                    ):
                         verdict = judged(model, written, inputs["test"])
             best = min((run for run in runs if not isinstance(run, str)), default=None)
             costs = [str(runs[0]), ""] if best is None else [f"{best[0]:.2f}", f"{best[1]:.0f}"]

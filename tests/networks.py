@@ -36,7 +36,9 @@ class Net:
         weight = self.random(outputs, inputs // group, kernel, kernel, scale=(inputs // group * kernel**2) ** -0.5)
         weight *= np.float32(gains).reshape(-1, 1, 1, 1)
         bias = self.random(outputs, scale=0.1) * np.float32(gains)
-        return self.op("Conv", x, weight, bias, pads=[kernel // 2] * 4, group=group, name=name)
+        return self.op(
+            "Conv", x, weight, bias, kernel_shape=[kernel] * 2, pads=[kernel // 2] * 4, group=group, name=name
+        )
 
     def linear(self, x, inputs, outputs, name=None):
         product = self.op(

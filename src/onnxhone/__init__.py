@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from onnxhone.errors import OnnxhoneError
+from onnxhone.startup import importing
 
 if TYPE_CHECKING:
     from onnxhone.api.build import build
@@ -30,4 +31,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'onnxhone' has no attribute {name!r}")
-    return getattr(import_module(f"onnxhone.{_HOMES[name]}"), name)
+    with importing():
+        return getattr(import_module(f"onnxhone.{_HOMES[name]}"), name)

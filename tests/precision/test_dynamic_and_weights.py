@@ -187,3 +187,11 @@ def test_slow_float_kernels_are_avoided_on_onnx_runtime_only(tmp_path):
         path = convert(model, tmp_path, "int8-dynamic", target=target).path
         assert kernels(path)["SkipLayerNormalization"] == kernels(path)["Softmax"] == slow
         assert relative_error(model, path, noise(model)) < 0.02
+
+
+def test_without_samples_the_slightest_convolutions_keep_16_bits(tmp_path):
+    net = Net()
+    net.conv(net.op("Relu", net.conv(net.input("x", [1, 3, 8, 8]), 3, 64, name="stem")), 64, 128, name="y")
+    result = onnxhone.convert(net.model(y=[1, 128, 8, 8]), tmp_path / "out.onnx", "int8")
+    assert forms(result) == {"stem": "fp16-weights", "y": "int8-weights"}
+    assert result.size < 0.27

@@ -63,7 +63,7 @@ def test_a_signal_at_any_moment_leaves_the_old_output_or_the_new(number, status,
     assert forked.run(command, folder).status == 0
     assert moment > 8 and kinds == {"old", "new"}
     assert sorted(path.suffix for path in files(folder) if len(path.parts) == 1) == [".data", ".json", ".onnx", ".onnx"]
-    assert not any(content for path, content in files(folder).items() if len(path.parts) > 1)
+    assert not any(content for path, content in files(folder).items() if ".onnxhone-work" in str(path))
 
 
 def test_a_workspace_in_use_is_not_cleared_away(tmp_path):

@@ -38,7 +38,11 @@ def test_weights_in_a_data_file_reach_the_runtime(target, tmp_path):
 
 
 def test_opencv_gets_fp16_as_stored_weights(tmp_path):
-    result = onnxhone.convert(networks.encoder(), tmp_path / "m.onnx", "fp16", networks.sentences(), target="opencv")
+    net = Net()
+    x = net.op("LayerNormalization", net.linear(net.input("x", [1, 8, 128]), 128, 128), 1 + net.random(128))
+    net.linear(x, 128, 128, name="y")
+    model = net.model(y=[1, 8, 128])
+    result = onnxhone.convert(model, tmp_path / "m.onnx", "fp16", noise(model), target="opencv")
     assert result.verdict == "pass" and result.size < 0.55
     assert set(networks.forms(result).values()) == {"fp16-weights"}
 

@@ -17,7 +17,6 @@ from zoo.support import run, statuses, write_recipe
 import onnxhone
 from onnxhone.measure import parallel, turns
 from onnxhone.measure.latency import paired_latency
-from onnxhone.model.save import Draft
 from onnxhone.pipeline.zoo import local
 from onnxhone.pipeline.zoo.gate import Gate
 
@@ -76,12 +75,13 @@ def test_a_dead_worker_costs_one_variant_and_a_rerun_makes_it(home, capfd):
     recipe = troubled(home, "crash")
     assert run(recipe) == 2
     assert "error: a:fp16: its process ended with status 9" in capfd.readouterr().err
-    assert not list(Path(tempfile.gettempdir()).glob("*/*.weights"))
+    assert not list(Path(tempfile.gettempdir()).rglob("weights"))
     (home / "trouble").unlink()
-    abandoned = Draft(home / "out/a.fp16.onnx").path
-    abandoned.write_text("half of a file")
+    dying = "import os, pathlib, onnxhone.model.workspace as w; held = w.Workspace(pathlib.Path()); os._exit(0)"
+    subprocess.run([sys.executable, "-c", dying], cwd=home / "out", check=True)
+    (abandoned,) = home.glob("out/.onnxhone-work-*")
     assert list(statuses(onnxhone.build(recipe)).values()) == ["up to date", "built", "up to date"]
-    assert not abandoned.parent.exists()
+    assert not abandoned.exists()
     assert "chatter" not in capfd.readouterr().out
 
 

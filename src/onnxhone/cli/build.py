@@ -2,6 +2,7 @@
 
 import argparse
 
+from onnxhone.cli.collector import without_collection
 from onnxhone.cli.flags import declare_options, given_options
 from onnxhone.cli.outcome import COULD_NOT_RUN, FAILED_CHECK, show
 from onnxhone.errors import OnnxhoneError
@@ -54,7 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
     for name in (*_FOR_RECIPES, "markdown"):
         if name in arguments:
             raise OnnxhoneError(f"--{name.replace('_', '-')} is for recipes", "leave it out, or give a .toml file")
-    from onnxhone.api.build import build_model
+    with without_collection():
+        from onnxhone.api.build import build_model
 
     result = build_model(arguments.model, arguments.output, arguments.variants, **given_options(arguments))
     return show(result, arguments)

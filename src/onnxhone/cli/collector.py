@@ -1,16 +1,15 @@
-"""Holding off the garbage collector during a short command."""
+"""Holding off the garbage collector during imports, or a whole command that is short."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from onnxhone.startup import importing
+
 
 @contextmanager
 def without_collection() -> Iterator[None]:
     """Imports and graphs are long-lived objects, which the collector would only scan again and again, and at exit."""
-    gc.disable()
-    try:
+    with importing():
         yield
-    finally:
         gc.freeze()
-        gc.enable()

@@ -2,6 +2,7 @@
 
 import argparse
 
+from onnxhone.cli.collector import without_collection
 from onnxhone.cli.flags import declare_options, given_options
 from onnxhone.cli.outcome import FAILED_CHECK
 
@@ -14,8 +15,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from onnxhone.api.compare import compare
-    from onnxhone.report.comparison import comparison_json, comparison_text
+    with without_collection():
+        from onnxhone.api.compare import compare
+        from onnxhone.report.comparison import comparison_json, comparison_text
 
     result = compare(arguments.original, *arguments.others, layers=arguments.layers, **given_options(arguments))
     print(comparison_json(result) if arguments.json else comparison_text(result) + "\n", end="")

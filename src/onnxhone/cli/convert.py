@@ -2,6 +2,7 @@
 
 import argparse
 
+from onnxhone.cli.collector import without_collection
 from onnxhone.cli.flags import declare_options, given_options
 from onnxhone.cli.outcome import show
 
@@ -20,8 +21,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from onnxhone.api.convert import convert_job
-    from onnxhone.pipeline.options import Options
+    with without_collection():
+        from onnxhone.api.convert import convert_job
+        from onnxhone.pipeline.options import Options
 
     options = Options(**given_options(arguments), check=arguments.check)
     return show(convert_job(arguments.model, arguments.output, arguments.to, options), arguments)

@@ -101,7 +101,7 @@ def swap_tensors(
 
     def rewrite(message: str, start: int, end: int, depth: int) -> list[Piece]:
         if depth > MAX_NESTING:
-            raise NestingError
+            raise NestingError(f"messages are nested more than {MAX_NESTING} deep")
         if message == "tensor":
             return swap(start, end)
         pieces: list[Piece] = []

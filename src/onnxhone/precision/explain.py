@@ -11,7 +11,7 @@ from onnxhone.model.opsets import opset_of
 from onnxhone.precision.choice import Choice
 from onnxhone.precision.forms.half import half_slots
 from onnxhone.precision.layers import Layer, key_of
-from onnxhone.precision.plan import DYNAMIC, FP16, FP16_WEIGHTS, FP32, STATIC, Form, LayerPlan, Plan
+from onnxhone.precision.plan import DYNAMIC, FP16, FP16_WEIGHTS, FP32, INT8_WEIGHTS, STATIC, Form, LayerPlan, Plan
 from onnxhone.precision.regions import exits
 from onnxhone.precision.selection import Selection
 from onnxhone.precision.statistics import Statistics
@@ -25,6 +25,8 @@ def _reason(unit: Unit, form: Form, fastest: Form, measured: Mapping[Form, float
         return "" if form.is_integer else unit.reason
     if form.name == fastest.name:
         return "an integer kernel would be no faster here" if lowest.is_integer else "fewer bits would not pay here"
+    if form == FP16_WEIGHTS and fastest == INT8_WEIGHTS and not measured:
+        return "it is so small that 8 bits would save too little for the risk"
     if fastest not in measured:
         return "the Casts around it would cost more than it saves" if lowest == FP16 else "it is faster so on this CPU"
     share = measured[fastest] / total if total else 0

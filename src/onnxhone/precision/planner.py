@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import accumulate
 from statistics import median
 
 import onnx_ir as ir
@@ -24,7 +25,19 @@ from onnxhone.precision.costs import layer_time
 from onnxhone.precision.explain import check_forms, describe
 from onnxhone.precision.forms.apply import apply_forms
 from onnxhone.precision.layers import Layer, find_layers, key_of
-from onnxhone.precision.plan import DYNAMIC, FP16, FP32, STATIC, Form, Forms, Plan, Settings, graph_hash
+from onnxhone.precision.plan import (
+    DYNAMIC,
+    FP16,
+    FP16_WEIGHTS,
+    FP32,
+    INT8_WEIGHTS,
+    STATIC,
+    Form,
+    Forms,
+    Plan,
+    Settings,
+    graph_hash,
+)
 from onnxhone.precision.ranges import Grids
 from onnxhone.precision.regions import MOVING, UNIT_RANGE, exits, links
 from onnxhone.precision.search import Evidence, Search
@@ -39,6 +52,7 @@ _MARGIN = 0.85  # Of the loss that the user allows, since other samples will dif
 _HALF_MARGIN, _HALF_ERROR = 0.3, 0.03  # Of fp16, users expect all but exact answers, and a fallback costs little.
 _HALF_SAMPLES = 48
 _CLEARLY_BETTER = 0.85
+_SLIGHT_SHARE = 0.03  # Of all weights.
 
 
 @dataclass(frozen=True)
@@ -232,6 +246,7 @@ class _Planner:
             )
         else:
             choice = {unit: _cautious(unit, form) for unit, form in self.choosers[0].fastest().items()}
+            choice |= {} if request.samples else dict.fromkeys(_slightest(choice), FP16_WEIGHTS)
         if self.is_half:
             forms = forms_of(choice)
             half = {node for node in all_nodes(self.model.graph) if forms.get(key_of(node)) == FP16}
@@ -242,10 +257,8 @@ class _Planner:
     def _search_with_best_ranges(self) -> Search:
         """Clipping rare extremes helps some models and harms others, so it is tried where the first plan fails."""
         request, fastest = self.request, self.choosers[0].fastest()
-        evidence, budget = (
-            Evidence(self.reference, request.roles, request.padded()),
-            self._budget(self.layers, self.statistics),
-        )
+        evidence = Evidence(self.reference, request.roles, self.statistics, request.padded())
+        budget = self._budget(self.layers, self.statistics)
 
         def search_with(grids: Grids) -> Search:
             return Search(
@@ -283,3 +296,16 @@ def _cautious(unit: Unit, form: Form) -> Form:
     )
     safer = [other for other in unit.ladder if other.name == DYNAMIC.name and other.per_token == has_tokens]
     return safer[-1] if form == DYNAMIC and safer else form
+
+
+def _slightest(choice: Choice) -> list[Unit]:
+    """The smallest convolutions. Rounded blindly, they cause most of a network's error, and save next to nothing."""
+    sizes = {unit: unit.layers[0].weight.tensor.size for unit in choice if unit.layers}
+    convs = sorted((unit for unit in sizes if unit.layers[0].kind == "conv"), key=sizes.__getitem__)
+    room = _SLIGHT_SHARE * sum(sizes.values())
+    slight = (unit for unit, held in zip(convs, accumulate(map(sizes.__getitem__, convs)), strict=True) if held <= room)
+    return [
+        unit
+        for unit in slight
+        if choice[unit] == INT8_WEIGHTS and FP16_WEIGHTS in unit.ladder and half_safety.weights_fit(unit.nodes[0])
+    ]

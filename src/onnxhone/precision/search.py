@@ -17,6 +17,7 @@ from onnxhone.precision.choice import Choice, Chooser, forms_of
 from onnxhone.precision.layers import Layer
 from onnxhone.precision.plan import Form
 from onnxhone.precision.sensitivity import Apply, Sensitivity
+from onnxhone.precision.statistics import Statistics
 from onnxhone.precision.units import Unit
 from onnxhone.targets.ort import RuntimeFailure, Session
 from onnxhone.targets.runtimes import ONNX_RUNTIME, Runtime
@@ -36,6 +37,7 @@ class Evidence:
 
     reference: Reference
     roles: Sequence[Role]
+    statistics: Statistics
     padded: Reference | None = None
 
 
@@ -102,6 +104,7 @@ class Search:
             self.apply,
             self.evidence.reference.only(order[:count]),
             self.evidence.roles,
+            self.evidence.statistics,
             self.budget,
         )
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import accumulate
 
 import onnx_ir as ir
@@ -15,14 +16,17 @@ from onnxhone.model.graph import name_of
 from onnxhone.precision.budget import Budget
 from onnxhone.precision.choice import Choice, forms_of
 from onnxhone.precision.layers import Layer, key_of
-from onnxhone.precision.plan import Form, Forms
+from onnxhone.precision.plan import INT8_WEIGHTS, Form, Forms
+from onnxhone.precision.smoothing import share_of_weights
 from onnxhone.precision.stages import Tensors, split
+from onnxhone.precision.statistics import Statistics
 from onnxhone.precision.units import Unit
 from onnxhone.targets.ort import RuntimeFailure, Session
 
 Apply = Callable[[ir.Model, Forms], ir.Model]
 
 _BRANCHING = 6
+_STORED_OVER_KERNEL = 0.25  # The squared error of weights within 127, over that of weights within 64.
 _UNMEASURED = 1e-12  # Optimism: a form is measured only once it is chosen.
 
 
@@ -34,9 +38,11 @@ class Sensitivity:
         apply: Apply,
         reference: Reference,
         roles: Sequence[Role],
+        statistics: Statistics,
         budget: Budget,
     ) -> None:
         self._apply, self._reference, self._roles, self._budget = apply, reference, roles, budget
+        self._share_of_weights = cache(partial(share_of_weights, statistics=statistics))
         self._outputs = [name_of(value) for value in model.graph.outputs]
         self._stages = split(model, layers)
         self._sessions = [Session(stage.model, threads=1) for stage in self._stages]
@@ -50,6 +56,11 @@ class Sensitivity:
         if not known or not form.noise:
             return form.noise * _UNMEASURED
         nearest = min(known, key=lambda other: (other != form, abs(math.log(other.noise / form.noise))))
+        plain = unit.ladder[0]
+        if nearest.is_integer and not form.is_integer and plain in known:
+            share = self._share_of_weights(unit.layers[0])
+            if share is not None:
+                return known[plain] * share * _STORED_OVER_KERNEL * form.noise / INT8_WEIGHTS.noise
         return known[nearest] * form.noise / nearest.noise
 
     def measure(self, choice: Choice, negligible: float) -> bool:

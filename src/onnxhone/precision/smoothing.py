@@ -44,8 +44,11 @@ class Activation(NamedTuple):
     energy: Array
 
 
-def _noise_model(activation: Activation) -> tuple[Callable[[Array], float], Array]:
-    """The readers' expected noise under any divisors, over that under none; and how much each channel weighs."""
+def _noise_model(activation: Activation) -> tuple[Callable[[Array], Array], Array]:
+    """Under any divisors, the readers' expected noise from activations and from weights; and each channel's gain.
+
+    Under none, the two add up to 1.
+    """
     readers, reach, energy = activation
     gains, peaks = np.zeros(len(reach)), [np.zeros((1, len(reach)), np.float32)]
     for layer in readers:
@@ -60,12 +63,12 @@ def _noise_model(activation: Activation) -> tuple[Callable[[Array], float], Arra
         peaks.append(np.abs(taps).max(2) * math.sqrt(step * taps.shape[2]))
     peak = np.concatenate(peaks)
 
-    def noise(divisors: Array) -> float:
+    def noise(divisors: Array) -> Array:
         of_activations = (2 * (reach / divisors).max() / 255) ** 2 * (gains * divisors**2).sum()
         of_weights = np.square(2 * (peak * divisors).max(1) / _WEIGHT_STEPS).sum() * (energy / divisors**2).sum()
-        return float(of_activations + of_weights) + 1e-300
+        return np.array([of_activations, of_weights], np.float64) + 1e-300
 
-    unchanged = noise(np.ones(len(reach)))
+    unchanged = noise(np.ones(len(reach))).sum()
     return lambda divisors: noise(divisors) / unchanged, gains
 
 
@@ -77,7 +80,7 @@ def best_divisors(activations: Sequence[Activation]) -> Array | None:
         return None
 
     def noise(divisors: Array) -> float:
-        return sum(model(divisors) for model, _ in models) / len(models)
+        return sum(float(model(divisors).sum()) for model, _ in models) / len(models)
 
     reach = np.max([activation.reach / activation.reach.max() for activation in live], axis=0).astype(np.float64)
     level, gains = np.maximum(reach, min(_QUIETEST, np.median(reach[reach > 0]) / 2)), models[0][1]
@@ -86,10 +89,22 @@ def best_divisors(activations: Sequence[Activation]) -> Array | None:
     return (best / np.median(best)).astype(np.float32) if noise(best) < _WORTHWHILE else None
 
 
-def smoothing_divisors(readers: Sequence[Layer], statistics: Statistics, per_token: bool) -> Array | None:
-    """For layers with the same input, which is divided at run time."""
+def _input_of(readers: Sequence[Layer], statistics: Statistics, per_token: bool = False) -> Activation:
     first = readers[0]
     energy = input_energy(first, statistics)
     measured = statistics.ranges[name_of(first.data)].per_channel(first.channel_axis, len(energy))
     # Per token, the largest rows do not set the scale.
-    return best_divisors([Activation(readers, 3 * np.sqrt(energy) if per_token else measured.reach, energy)])
+    return Activation(readers, 3 * np.sqrt(energy) if per_token else measured.reach, energy)
+
+
+def smoothing_divisors(readers: Sequence[Layer], statistics: Statistics, per_token: bool) -> Array | None:
+    """For layers with the same input, which is divided at run time."""
+    return best_divisors([_input_of(readers, statistics, per_token)])
+
+
+def share_of_weights(layer: Layer, statistics: Statistics) -> float | None:
+    """How much of an integer product's noise comes from its weights. Outliers in its input make that little."""
+    if layer.kind != "product" or moments_key(layer) not in statistics.moments:
+        return None
+    noise, _ = _noise_model(_input_of([layer], statistics))
+    return float(noise(np.ones(layer.input_channels))[1])

@@ -70,7 +70,15 @@ WEBGPU = Rules(
     ),
     **_WEB_VERSIONS,
 )
-OPENCV_4 = Rules((_UNKNOWN, _lacking(_NOT_ON_OPENCV + _NOT_ON_OPENCV_4), _NO_CLASSIC_MODELS, _FLOAT_POOL))
+OPENCV_4 = Rules(
+    (
+        _UNKNOWN,
+        _lacking(_NOT_ON_OPENCV + _NOT_ON_OPENCV_4),
+        _NO_CLASSIC_MODELS,
+        _FLOAT_POOL,
+        Rule("rejected", "OpenCV 4 needs its kernel_shape", rules.lacks_kernel_shape),
+    )
+)
 OPENCV_5 = Rules(
     (
         _UNKNOWN,

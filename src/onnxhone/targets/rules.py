@@ -156,6 +156,10 @@ def has_empty_scale(node: ir.Node) -> bool:
     return scale is not None and not bool((scale > 0).all())
 
 
+def lacks_kernel_shape(node: ir.Node) -> bool:
+    return is_op(node, "Conv") and "kernel_shape" not in node.attributes
+
+
 def lacks_axis(node: ir.Node) -> bool:
     return is_op(node, *_QDQ) and _is_per_channel(node, 1) and "axis" not in node.attributes
 
