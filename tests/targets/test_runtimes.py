@@ -1,5 +1,7 @@
 """Variants on the real runtimes."""
 
+from contextlib import nullcontext
+
 import networks
 import numpy as np
 import onnx
@@ -8,6 +10,7 @@ import pytest
 from networks import Net, noise, operators
 
 import onnxhone
+from onnxhone.targets.ort import RuntimeFailure
 from onnxhone.targets.table import TARGETS
 
 
@@ -33,7 +36,11 @@ def test_weights_in_a_data_file_reach_the_runtime(target, tmp_path):
     model = networks.residual_cnn()
     onnx.save(networks.residual_cnn(), tmp_path / "m.onnx", save_as_external_data=True, location="weights.bin")
     (feed,) = noise(model, 1)
-    with TARGETS[target].runtime.load(tmp_path / "m.onnx") as run:
+    (inspected,) = onnxhone.inspect(tmp_path / "m.onnx", target=target)
+    is_rejected = "external data" in [finding.subject for finding in inspected.findings[target]]
+    assert is_rejected == TARGETS[target].runtime.name.startswith("OpenCV 4")
+    outcome = pytest.raises(RuntimeFailure) if is_rejected else nullcontext()
+    with outcome, TARGETS[target].runtime.load(tmp_path / "m.onnx") as run:
         np.testing.assert_allclose(run(feed)[0], networks.session(model).run(None, feed)[0], atol=1e-4)
 
 

@@ -71,10 +71,10 @@ _COUNTERS: dict[tuple[str, str], Callable[[ir.Node, Shape], int]] = {
 def multiply_adds(node: ir.Node, shape_of: Callable[[ir.Value | None], tuple[int, ...]]) -> int:
     """Raises `Unproven` if a shape is unknown or does not fit the node."""
     counter = _COUNTERS.get((node.domain, node.op_type))
+    if counter is None:
+        return 0
     try:
-        return (
-            counter(node, lambda slot: shape_of(node.outputs[0] if slot < 0 else operand(node, slot))) if counter else 0
-        )
+        return counter(node, lambda slot: shape_of(node.outputs[0] if slot < 0 else operand(node, slot)))
     except (IndexError, ValueError, TypeError):
         raise Unproven from None
 

@@ -96,9 +96,8 @@ def _answers(run: Run, original: Original, blank: Measurement, exact: bool) -> M
     neighbours = Neighbours(original.held_out, () if exact else original.roles)
     score = original.held_out.score(run, original.roles, "Judging on held-out samples", neighbours.watch)
     if (kept := neighbours.kept()) is not None:
-        blank = replace(
-            blank, notes=[*blank.notes, f"it keeps {kept:.1%} of each sample's {NEAREST} nearest neighbours"]
-        )
+        note = f"it keeps {kept:.1%} of each sample's {NEAREST} nearest neighbours"
+        blank = replace(blank, notes=[*blank.notes, note])
     verdict, reason = _decide(score, original)
     if exact and verdict != "fail":
         verdict, reason = "pass", ""

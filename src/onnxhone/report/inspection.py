@@ -111,13 +111,8 @@ def _other_opsets(found: Inspection) -> dict[str, object]:
 def _layer_row(layer: LayerWork, work: Workload) -> Row:
     count = layer.multiply_adds
     share = f"{count / work.multiply_adds:.1%}" if count else ""
-    return [
-        brief(layer.name),
-        layer.op,
-        "?" if count is None else magnitude(count),
-        share,
-        byte_size(layer.weight_bytes),
-    ]
+    counted = "?" if count is None else magnitude(count)
+    return [brief(layer.name), layer.op, counted, share, byte_size(layer.weight_bytes)]
 
 
 def _details(found: Inspection) -> Iterator[str]:

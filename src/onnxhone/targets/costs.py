@@ -44,7 +44,7 @@ WASM = Costs(
     integer_output=0.8,
     float_depthwise_tap=0.4,
     integer_depthwise_tap=2.0,
-    border=0.8,
+    border=2.2,
     elementwise=0.4,
 )
 OPENCV_4 = Costs(integer_mac=0.08, integer_product_mac=0.045, float_depthwise_tap=0.1, integer_depthwise_tap=0.2)

@@ -77,7 +77,8 @@ OPENCV_4 = Rules(
         _NO_CLASSIC_MODELS,
         _FLOAT_POOL,
         Rule("rejected", "OpenCV 4 needs its kernel_shape", rules.lacks_kernel_shape),
-    )
+    ),
+    reads_data_files=False,
 )
 OPENCV_5 = Rules(
     (

@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxhone.model.graph import all_nodes, attribute, constant, constant_tensor, is_op, operand, producer
+from onnxhone.model.load import data_names
 from onnxhone.model.opsets import opset_of
 
 Effect = Literal["rejected", "wrong", "slow"]
@@ -29,7 +30,7 @@ class Rule:
 @dataclass(frozen=True)
 class Finding:
     effect: Effect
-    subject: str  # An operator, or a version.
+    subject: str  # An operator, or a trait of the file.
     reason: str
     nodes: int = 0
 
@@ -42,6 +43,7 @@ class Rules:
     nodes: Sequence[Rule] = ()
     opset: int | None = None  # The newest that it loads.
     ir_version: int | None = None
+    reads_data_files: bool = True
 
     def findings(self, model: ir.Model) -> list[Finding]:
         """The gravest first."""
@@ -51,6 +53,8 @@ class Rules:
             for kind, version, newest in versions
             if newest is not None and version > newest
         ]
+        if data_names(model) and not self.reads_data_files:
+            found.append(Finding("rejected", "external data", "it reads only weights that are inside the model's file"))
         counts: Counter[tuple[str, Rule]] = Counter()
         for graph in (model.graph, *(function.graph for function in model.functions.values())):
             for node in all_nodes(graph):

@@ -44,10 +44,8 @@ def _attempt(task: Task, jobs_on_machine: int, stop: Flag) -> Iterator[str | Out
     command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(machine_folder()), str(jobs_on_machine)]
     left, over = len(task.entries), threading.Event()
     with closing(Workspace()) as scratch:
-        environment = {
-            **os.environ,
-            "TMPDIR": str(scratch.path),
-        }  # A killed process cannot remove its own temporary files.
+        # A killed process cannot remove its own temporary files.
+        environment = {**os.environ, "TMPDIR": str(scratch.path)}
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         assert process.stdin is not None and process.stdout is not None
         watcher = threading.Thread(target=_stop_on_request, args=(process, stop, over))
