@@ -48,8 +48,7 @@ def write_samples(model: Path, source: str, samples: str, preprocess: str | None
     options = DataOptions(samples, calib_limit=CALIBRATING + TESTING, preprocess=preprocess)
     try:
         drawn = read_dataset(load(model), model if "==" in source else source, options, calibrating=False).held_out
-    except OnnxhoneError as error:
-        print(f"without samples, since {error.cause}", file=sys.stderr)
+    except OnnxhoneError:  # Photos do not suit a text model, nor texts a detector.
         return
     for index, sample in enumerate(drawn):
         part = folder / ("test" if index % 2 else "calib")

@@ -69,6 +69,8 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
     samples = [options.samples] if options.samples else []
     model = python(Path(__file__).with_name("models.py"), name, folder, *samples).strip()
     inputs = {"model": model, "calib": folder / "calib", "test": folder / "test"}
+    if samples and not inputs["test"].exists():
+        print(f"{name} does not take these samples, so only the jobs that need none run", file=sys.stderr)
     for job in options.jobs:
         needs_samples = any("{calib}" in word or "{test}" in word for word in JOBS[job][OURS])
         for tool, words in JOBS[job].items():
@@ -80,13 +82,8 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
                     out = Path(scratch, "out.onnx")
                     runs.append(cost([word.format(out=out, **inputs) for word in words], Path(scratch), options.limit))
                     written = next(Path(scratch).glob("out.onnx.d/*.int8.onnx"), out)
-                    if (
-                        not turn
-                        and options.judge
-                        and written.exists()
-                        and runs[0] != "failed"
-                        and tool != OURS_IN_PYTHON
-                    ):
+                    is_judged = options.judge and not turn and tool != OURS_IN_PYTHON
+                    if is_judged and written.exists() and runs[0] != "failed":
                         verdict = judged(model, written, inputs["test"])
             best = min((run for run in runs if not isinstance(run, str)), default=None)
             costs = [str(runs[0]), ""] if best is None else [f"{best[0]:.2f}", f"{best[1]:.0f}"]
@@ -103,6 +100,8 @@ def main() -> None:
     parser.add_argument("--limit", type=float, default=600, metavar="SECONDS", help="for one run (600)")
     parser.add_argument("--no-judge", action="store_false", dest="judge", help="measure only time and memory")
     options = parser.parse_args()
+    if options.samples and not Path(options.samples).exists():
+        parser.error(f"{options.samples} does not exist")
     print_row(*HEADINGS)
     print_row(*["---"] * 3, *["--:"] * 6, "---")
     for name in options.models:
