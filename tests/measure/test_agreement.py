@@ -181,7 +181,8 @@ def test_selected_detections_match_in_any_order():
 def test_intervals_allow_for_flips_not_yet_seen():
     few, many = (summarize([Tally(1, 1, 0, 1, 1)] * count) for count in (20, 400))
     assert few.low < 0.9 < 0.99 < many.low
-    assert 150 < few.samples_to_settle(0.99) < 400
+    assert 150 < few.samples_to_settle(0.99, few.samples) < 400
+    assert 450 < few.samples_to_settle(0.99, 3 * few.samples) < 1200  # Two in three gave no answer.
     assert summarize([Tally(1, 1, 0, 1, 0.001)] * 20).low > 0.99
     assert summarize([Tally(0, 0, 0, 0)] * 20) is None
 

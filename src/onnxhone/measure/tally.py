@@ -38,12 +38,13 @@ class Agreement:
     high: float
     samples: int
 
-    def samples_to_settle(self, limit: float) -> int:
-        """About how many samples would put the whole interval on one side of the limit."""
+    def samples_to_settle(self, limit: float, tried: int) -> int:
+        """About how many would put the whole interval on one side of the limit. Not all `tried` gave an answer."""
         reach = self.value - self.low if self.value >= limit else self.high - self.value
         ratio = reach / max(abs(self.value - limit), (1 - limit) / 10, 1e-6)
         # With nothing lost so far, the interval narrows with the count itself rather than with its root.
-        return max(math.ceil(self.samples * ratio ** (1 if self.value == 1 else 2)), self.samples + 1, FEWEST_SAMPLES)
+        growth = max(ratio ** (1 if self.value == 1 else 2), FEWEST_SAMPLES / self.samples)
+        return max(math.ceil(tried * growth), tried + 1)
 
 
 def standard_error(tallies: Sequence[Tally]) -> float:

@@ -64,10 +64,8 @@ def _decide(score: Score, original: Original) -> tuple[Verdict, str]:
         return "unverified", f"no held-out sample gives an answer in {', '.join(silent)}; add some that do"
     if worst.low >= limit and worst.samples >= FEWEST_SAMPLES:
         return "pass", ""
-    return (
-        "provisional",
-        f"too few samples to be sure; about {worst.samples_to_settle(limit)} held-out ones would settle it",
-    )
+    needed = worst.samples_to_settle(limit, len(score.tallies[0]))
+    return "provisional", f"too few samples to be sure; about {needed} held-out ones would settle it"
 
 
 def _worst_samples(score: Score, reference: Reference) -> list[SampleResult]:

@@ -53,12 +53,11 @@ _FLOAT_POOL = Rule("wrong", "OpenCV 5 takes its floats for integers, and fails",
 _UNFUSED = Rule("slow", "its weights are dequantized on every run", rules.dequantizes_on_each_run)
 _SIGNED = Rule("slow", "int8 activations have no fast kernel here; use uint8", rules.has_signed_operands)
 _CONV_INTEGER = Rule("slow", "it is no faster than a float Conv", one_of("ConvInteger"))
-_WEB_VERSIONS = {"opset": 26, "ir_version": 13}
 
 ORT = Rules((_UNKNOWN, _UNFUSED, _SIGNED, _CONV_INTEGER))
 ORT_ARM = Rules((_UNKNOWN, _UNFUSED, _CONV_INTEGER))
 PORTABLE = Rules((Rule("rejected", "it is not a standard operator", rules.is_custom),))
-WEB = Rules((_UNKNOWN, _UNFUSED, _SIGNED), **_WEB_VERSIONS)
+WEB = Rules((_UNKNOWN, _UNFUSED, _SIGNED), opset=26, ir_version=13)
 WEBGPU = Rules(
     (
         Rule(
@@ -68,7 +67,8 @@ WEBGPU = Rules(
         ),
         Rule("slow", "it has no WebGPU kernel, so it falls back to the CPU", lambda node: not _on_webgpu(node)),
     ),
-    **_WEB_VERSIONS,
+    opset=WEB.opset,
+    ir_version=WEB.ir_version,
 )
 OPENCV_4 = Rules(
     (

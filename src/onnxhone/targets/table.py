@@ -52,10 +52,8 @@ class Target:
     tuned: bool = True  # Whether float nodes are rewritten for ONNX Runtime's CPU kernels.
     skipped_rules: frozenset[str] = frozenset()  # Those of slim that make it slower.
     integer_ops: Mapping[str, float] = field(default_factory=lambda: _ORT_INTEGER_OPS)
-    costs: tuple[Costs, ...] = (
-        costs.DOT_PRODUCT,
-        costs.AVX2,
-    )  # One for each kind of CPU; timing picks among their plans.
+    # One for each kind of CPU; timing picks among their plans.
+    costs: tuple[Costs, ...] = (costs.DOT_PRODUCT, costs.AVX2)
     needs: str = ""  # Hardware that the figures may not have been measured on.
     is_here: Callable[[], bool] = lambda: False  # Whether this machine is such hardware.
     on_gpu: bool = False
@@ -196,13 +194,15 @@ def find_targets(names: Texts) -> list[Target]:
 def combined(targets: Sequence[Target]) -> Target:
     """What all of them accept, at the costs of the first."""
     first = targets[0]
-    newest = {
-        version: min(filter(None, (getattr(target.rules, version) for target in targets)), default=None)
-        for version in ("opset", "ir_version")
-    }
+    rules = Rules(
+        [rule for target in targets for rule in target.rules.nodes],
+        min(filter(None, (target.rules.opset for target in targets)), default=None),
+        min(filter(None, (target.rules.ir_version for target in targets)), default=None),
+        all(target.rules.reads_data_files for target in targets),
+    )
     return replace(
         first,
-        rules=Rules([rule for target in targets for rule in target.rules.nodes], **newest),
+        rules=rules,
         kernels=frozenset.intersection(*(target.kernels for target in targets)),
         packed_bits=frozenset.intersection(*(target.packed_bits for target in targets)),
         computes_half=all(target.computes_half for target in targets),
