@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.builder import Builder, Names, Operand
-from onnxhone.model.graph import all_graphs, all_nodes, all_values, name_of, origins, set_origins
+from onnxhone.model.graph import all_nodes, all_values, name_of, origins, set_origins, weight_bytes
 from onnxhone.model.operands import Unproven
 from onnxhone.model.shapes import Inference
 from onnxhone.model.shapes.dims import Dims
@@ -26,10 +26,7 @@ class Budget:
     """How many bytes new constants may add to the file: a little each time, and a little in all."""
 
     def __init__(self, model: ir.Model, largest: int | None) -> None:
-        graphs = all_graphs(model.graph)
-        weights = sum(
-            v.const_value.nbytes for g in graphs for v in g.initializers.values() if v.const_value is not None
-        )
+        weights = weight_bytes(model.graph)
         self._largest = largest
         # A power of two, so that simplifying the result again draws the same line.
         self._each = max(2048, 1 << (weights // 256).bit_length())

@@ -2,12 +2,11 @@
 
 import json
 import os
-import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
@@ -20,6 +19,7 @@ from onnxhone.arguments import names_in
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.skeleton import serialize_for_runtime
 from onnxhone.model.tensors import Array
+from onnxhone.model.workspace import Workspace
 from onnxhone.scope import scoped
 
 # ONNX Runtime would report the names and hashes of users' models to its makers. It reads this when it is imported.
@@ -34,8 +34,13 @@ class RuntimeFailure(OnnxhoneError):
     """The runtime refused to load or run a model."""
 
 
+def _cause(error: Exception | str) -> str:
+    """Without the codes that the runtime puts first."""
+    return str(error).rsplit(" : ", 1)[-1].strip()
+
+
 def _failure(action: str, error: Exception | str) -> RuntimeFailure:
-    return RuntimeFailure(f"ONNX Runtime cannot {action} the model: {str(error).rsplit(' : ', 1)[-1].strip()}")
+    return RuntimeFailure(f"ONNX Runtime cannot {action} the model: {_cause(error)}")
 
 
 def usable_cores() -> int:
@@ -68,7 +73,7 @@ def _check_library(library: Path) -> None:
         onnxruntime.SessionOptions().register_custom_ops_library(str(library))
     except Exception as error:  # The runtime's errors share no narrower base.
         raise OnnxhoneError(
-            f"ONNX Runtime cannot load the operators in {library}: {str(error).rsplit(' : ', 1)[-1].strip()}",
+            f"ONNX Runtime cannot load the operators in {library}: {_cause(error)}",
             "give the path of a shared library that exports RegisterCustomOps",
         ) from None
 
@@ -188,8 +193,8 @@ class Session:
 
 def kernels_run(model: ir.Model | Path, feed: Mapping[str, Array]) -> Counter[str]:
     """How many nodes of each operator the runtime executes, after its own fusions."""
-    with tempfile.TemporaryDirectory() as folder:
-        session = Session(model, profile_to=Path(folder, "profile"))
+    with closing(Workspace()) as folder:
+        session = Session(model, profile_to=folder.path / "profile")
         session.run(feed)
         events = json.loads(Path(session._session.end_profiling()).read_bytes(), strict=False)
     nodes = {event["name"]: event["args"]["op_name"] for event in events if event.get("cat") == "Node"}
