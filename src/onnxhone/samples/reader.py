@@ -1,0 +1,77 @@
+"""From the user's sources to pools of samples, each kind prepared as the model takes it."""
+
+import os
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxhone.model import hub
+from onnxhone.samples.arrays import read_arrays
+from onnxhone.samples.feeder import Feeder, assignments, value_file
+from onnxhone.samples.image_config import config_file
+from onnxhone.samples.images import choose_preprocessor, image_layout, read_images
+from onnxhone.samples.pool import Pool
+from onnxhone.samples.preprocess import Preprocessor
+from onnxhone.samples.sources import Data, Sources, find
+from onnxhone.samples.streams import read_object, read_script
+from onnxhone.samples.text import Encoder, read_texts, text_input, tokenizer_files
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    data: Data | None = None
+    test_data: Data | None = None  # If given it is the held-out set, and all of `data` calibrates.
+    calib_limit: int = 256
+    seed: int = 0
+    preprocess: str | Sequence[str] | None = None
+    tokenizer: str | os.PathLike[str] | None = None
+    text_column: str | None = None
+    input_values: Mapping[str, Any] | Sequence[str] = ()
+    state: Mapping[str, str] | Sequence[str] = ()
+    sample_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+class Reader:
+    """Reads the calibration and the test data alike, settling the preprocessing and the tokenizer once."""
+
+    def __init__(self, model: ir.Model, location: hub.Location | None, options: DataOptions) -> None:
+        self._metadata, self._location, self._options = model.metadata_props, location, options
+        self.feeder = feeder = Feeder(model, options.input_values, options.state, options.sample_shapes)
+        suits = {"array": True, "image": image_layout(feeder), "text": text_input(feeder)}
+        self.usable = {kind for kind, found in suits.items() if found}
+
+    @cached_property
+    def _preprocessor(self) -> Preprocessor:
+        return choose_preprocessor(self.feeder, self._options.preprocess, self._metadata, self._location)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.feeder, self._options.tokenizer, self._location)
+
+    def pools(self, sources: Sources, name: str, limit: int, rng: random.Random | None) -> Iterator[Pool]:
+        if files := sources.of_kind("array"):
+            yield read_arrays(files, self.feeder)
+        if files := sources.of_kind("image"):
+            yield read_images(files, self._preprocessor, self.feeder)
+        if files := sources.of_kind("text"):
+            yield read_texts(files, self._options.text_column, self._encoder, limit, rng)
+        yield from (read_script(script, self.feeder, limit, rng) for script in sources.scripts)
+        yield from (read_object(source, name, self.feeder, limit, rng) for source in sources.objects)
+
+
+def source_files(options: DataOptions, location: hub.Location | None) -> list[Path]:
+    """Every file that the dataset depends on. Python objects, and what a script opens, are beyond its sight."""
+    files: list[Path | None] = []
+    for sources in (find(options.data), find(options.test_data)):
+        files += [*sources.files.values(), *(script.path for script in sources.scripts)]
+        if sources.of_kind("image") and not options.preprocess:
+            files.append(config_file(location))
+        if sources.of_kind("text"):
+            files += tokenizer_files(options.tokenizer, location)
+    files += map(value_file, assignments(options.input_values, "--input-values", "NAME=VALUE").values())
+    return list(dict.fromkeys(file for file in files if file is not None))
