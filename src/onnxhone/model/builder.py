@@ -19,6 +19,7 @@ class Names:
     """Hands out names that no value or node of the graph has, in any scope."""
 
     def __init__(self, graph: ir.Graph) -> None:
+        self.root = graph
         self._taken = {value.name for value in all_values(graph)} | {node.name for node in all_nodes(graph)}
         self._suffixes: Counter[str] = Counter()
 
@@ -75,8 +76,8 @@ class Builder:
         results = [ir.Value(name=self._name(op_type)) for _ in range(outputs)]
         attrs = ir.convenience.convert_attributes({key: item for key, item in attributes.items() if item is not None})
         node = ir.Node(domain, op_type, values, attrs, outputs=results, name=results[0].name)
-        if domain:
-            self.graph.opset_imports.setdefault(domain, 1)
+        if domain:  # Only the main graph's imports are saved.
+            self.names.root.opset_imports.setdefault(domain, 1)
         if self.anchor is None:
             self.graph.append(node)
         else:

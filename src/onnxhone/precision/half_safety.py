@@ -15,7 +15,7 @@ _ROOMY = HALF_MAX / 4  # Other inputs will reach further than the samples did.
 _FAINT = 4 * 2.0**-14  # Just above the smallest normal half.
 _MASKING = -1e8  # In fp32, a score that is added to this is lost.
 
-_HEAVY = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention")
+HEAVY = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention")
 _MOVING = (
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Concat", "Split"),
     *("Slice", "Gather", "GatherElements", "GatherND", "ScatterND", "Pad", "Trilu", "Where", "Cast"),
@@ -148,7 +148,7 @@ def _is_layer(node: ir.Node) -> bool:
     """As opposed to an outer product of positions and frequencies."""
     shapes = [tensor.shape.numpy() for tensor in map(constant_tensor, node.inputs) if tensor is not None]
     is_outer = is_op(node, "MatMul", "Einsum") and all(min(shape[-2:], default=1) == 1 for shape in shapes)
-    return is_op(node, *_HEAVY) and not is_outer
+    return is_op(node, *HEAVY) and not is_outer
 
 
 def _mask(seed: ir.Node) -> list[ir.Node] | None:
@@ -186,7 +186,7 @@ def assess(graph: ir.Graph, ranges: Mapping[str, Range], masks: Container[ir.Nod
             if reach > _ROOMY:
                 followers = _spread([node], _until_ratio) if not ranges and is_op(node, *_CARRYING, "Pow") else [node]
                 keep(followers, f"a constant of {reach:.3g} is too large for fp16")
-            elif 0 < reach < _FAINT and (not is_op(node, *_HEAVY) or index == 0):
+            elif 0 < reach < _FAINT and (not is_op(node, *HEAVY) or index == 0):
                 followers = _spread([node], _until_ratio) if is_op(node, *_ARITHMETIC) else [node]
                 keep(followers, f"a constant of {reach:.3g} would vanish in fp16")
         if _squares(node):
@@ -230,7 +230,7 @@ def _counting(node: ir.Node) -> list[ir.Node]:
     def has_no_data(reader: ir.Node) -> bool:
         return all(constant_tensor(value) is not None or value.producer() is node for value in _floats(reader.inputs))
 
-    return [reader for reader in _readers(node) if has_no_data(reader) and not is_op(reader, *_HEAVY)]
+    return [reader for reader in _readers(node) if has_no_data(reader) and not is_op(reader, *HEAVY)]
 
 
 def needless(half: Container[ir.Node], graph: ir.Graph) -> list[ir.Node]:
@@ -251,7 +251,7 @@ def needless(half: Container[ir.Node], graph: ir.Graph) -> list[ir.Node]:
                 border
                 and len(island) <= 2 * len(border)
                 and not any(weights)
-                and not any(is_op(node, *_HEAVY) for node in island)
+                and not any(is_op(node, *HEAVY) for node in island)
             ):
                 found += island
     return found

@@ -71,6 +71,7 @@ class Request:
     min_agreement: float = 0.99
     time_limit: float | None = None
     may_clip: bool = False  # Whether the search may choose the calibration method.
+    original: ir.Model | None = None  # Before it was simplified. A plan is tied to that.
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,11 @@ class Quantized:
     plan: Plan
     calibrated_on: int
     cut_short: bool = False
+
+
+def has_wide_weights(model: ir.Model) -> bool:
+    """Whether any layer has float weights left to narrow."""
+    return bool(find_layers(model))
 
 
 def opset_needed(model: ir.Model, variant: str, has_data: bool, target: Target = TARGETS["ort"]) -> tuple[int, str]:
