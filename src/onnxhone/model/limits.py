@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, partial
 
 import onnx_ir as ir
@@ -16,8 +17,10 @@ from onnxhone.model.shapes import Inference
 DEEPEST_NESTING = 32
 MOST_INLINED_NODES = 250_000
 LARGEST_TENSOR = 4 * 2**30  # Bytes. A model may also widen its largest weight eightfold.
-MOST_STEPS = 10**13  # Of one node.
-MOST_TURNS = 10**7  # Of a loop that cannot stop early.
+MOST_STEPS = 10**13  # Of one node, in all the turns of the loops around it.
+MOST_TURNS = 10**7  # Of a loop that cannot stop early, times those of such loops around it.
+
+_UNKNOWN = (Unproven, IndexError, AttributeError)  # A node need not be well formed.
 
 
 def _with_depths(graph: ir.Graph, depth: int = 0) -> Iterator[tuple[ir.Node, int]]:
@@ -58,10 +61,27 @@ def _least_shape(known: Inference, value: ir.Value | None) -> tuple[int, ...]:
 
 
 def _turns(node: ir.Node, known: Inference) -> int:
-    if not is_op(node, "Loop") or not never_stops_early(node):
-        return 0
-    count = known.entries(node.inputs[0])[0] if node.inputs[0] else MOST_TURNS + 1
-    return count if isinstance(count, int) else 0
+    """How often the node's bodies are known to run."""
+    try:
+        if not is_op(node, "Loop") or not never_stops_early(node):
+            return 1
+        count = known.entries(node.inputs[0])[0] if node.inputs[0] else MOST_TURNS + 1
+    except _UNKNOWN:
+        return 1
+    return count if isinstance(count, int) else 1
+
+
+def _excess_work(graph: ir.Graph, known: Inference, runs: int = 1) -> str | None:
+    for node in graph:
+        with suppress(*_UNKNOWN):
+            if runs * steps(node, partial(_least_shape, known)) > MOST_STEPS:
+                return f"the {node.op_type} that gives {node.outputs[0].name!r} takes over {MOST_STEPS:.0e} steps"
+        for body in subgraphs(node):
+            if (turns := runs * _turns(node, known)) > MOST_TURNS:
+                return f"the Loop that gives {node.outputs[0].name!r} takes more than {MOST_TURNS:,} turns"
+            if excess := _excess_work(body, known, turns):
+                return excess
+    return None
 
 
 def _excess(model: ir.Model) -> str | None:
@@ -77,23 +97,28 @@ def _excess(model: ir.Model) -> str | None:
                 return f"the tensor {value.name!r} {list(shape)} takes more than {largest / 2**30:.3g} GiB"
         except (Unproven, TypeError):
             continue
+    return _excess_work(model.graph, known)
+
+
+def _with_constants_in_sight(model: ir.Model) -> ir.Model:
+    """A copy in which Constant nodes, and inputs that are left at their defaults, show their content."""
+    defaults = any(value.const_value is not None for value in model.graph.inputs)
+    if not (model.functions or defaults or any(is_op(node, "Constant") for node in all_nodes(model.graph))):
+        return model
+    model = model.clone()
+    inline_functions(model)
+    for value in [value for value in model.graph.inputs if value.const_value is not None]:
+        model.graph.inputs.remove(value)
     for node in all_nodes(model.graph):
-        try:
-            if steps(node, partial(_least_shape, known)) > MOST_STEPS:
-                return f"the {node.op_type} that gives {node.outputs[0].name!r} takes over {MOST_STEPS:.0e} steps"
-            if _turns(node, known) > MOST_TURNS:
-                return f"the Loop that gives {node.outputs[0].name!r} takes more than {MOST_TURNS:,} turns"
-        except (Unproven, IndexError, AttributeError):  # The node need not be well formed.
-            continue
-    return None
+        if is_op(node, "Constant"):
+            with suppress(ValueError, IndexError):
+                node.outputs[0].const_value = ir.convenience.get_const_tensor(node.outputs[0])
+    return model
 
 
 def check_demands(model: ir.Model) -> None:
     """That running the model can end in reasonable time and memory, as far as its shapes show."""
-    if model.functions:
-        model = model.clone()
-        inline_functions(model)
-    if excess := _excess(model):
+    if excess := _excess(_with_constants_in_sight(model)):
         raise OnnxhoneError(
             f"the model is too large to run: {excess}",
             "give smaller shapes, or use slim --no-model-check or convert --no-check, which need no run without --data",

@@ -1,5 +1,6 @@
 """Reading a model's skeleton, with its large weights left on disk."""
 
+import copy
 import logging
 import os
 from functools import partial
@@ -11,30 +12,20 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxhone.errors import OnnxhoneError, root_cause
-from onnxhone.model import hub, limits, wire
+from onnxhone.model import hub, limits, lookalikes, sparse, wire
 from onnxhone.model.builder import make_names_unique
 from onnxhone.model.graph import all_nodes, all_values, name_of, subgraphs
 from onnxhone.model.opsets import opset_of
-from onnxhone.model.skeleton import graph_protos, map_tensors, point_at, references
+from onnxhone.model.skeleton import map_tensors, point_at, references
 from onnxhone.model.tensors import INLINE_BYTES, Array, DiskTensor, WeightFile, spill
 
 Source = hub.Location | onnx.ModelProto
 
 _RAW_DATA, _FLOAT_DATA = 9, 4
-_FILES, _DATA_NAMES = "files", "data names"
+_FIRST_BYTE = b"\x08"  # A model starts with its IR version.
+_FILES, _DATA_NAMES, _SPARSE = "files", "data names", "sparse"
 _MOST_HANDLES = 32  # Some exporters write a file for each weight, and macOS allows 256 open ones.
 _EXPORT_AGAIN = "export or download the model again"
-
-# What people pass by mistake, by the bytes at an offset.
-_LOOKALIKES = {
-    (0, b"version https://git-lfs"): ("a Git LFS pointer", "run `git lfs pull` to fetch the model itself"),
-    (0, b"PK\x03\x04"): ("a zip archive, such as a PyTorch checkpoint", "export it to ONNX first"),
-    (0, b"\x80\x02"): ("a pickle, such as a PyTorch checkpoint", "export it to ONNX first"),
-    (4, b"ORTM"): ("in ONNX Runtime's .ort format", "pass the .onnx file that it was made from"),
-    (4, b"TFL3"): ("a TensorFlow Lite model", "convert it to ONNX first"),
-    (0, b"GGUF"): ("a GGUF model", "export the original to ONNX first"),
-    (0, b"<!DOCTYPE"): ("a web page", "download the raw file"),
-}
 
 # The faults that it logs are raised as errors here.
 logging.getLogger("onnx_ir.serde").addHandler(logging.NullHandler())
@@ -59,9 +50,7 @@ def _read_skeleton(file: WeightFile, handle: BinaryIO, label: str) -> onnx.Model
     start = handle.read(32)
     if not start:
         raise OnnxhoneError(f"{label} is empty", _EXPORT_AGAIN)
-    for (offset, magic), (kind, remedy) in _LOOKALIKES.items():
-        if start.startswith(magic, offset):
-            raise OnnxhoneError(f"{label} is {kind}, not an ONNX model", remedy)
+    lookalikes.refuse_by_content(start, label)
     try:
         pieces = wire.swap_tensors(
             handle, file.size, lambda low, high: high - low >= INLINE_BYTES, partial(_hollow, file, handle)
@@ -70,8 +59,9 @@ def _read_skeleton(file: WeightFile, handle: BinaryIO, label: str) -> onnx.Model
     except (wire.WireError, DecodeError) as error:
         if isinstance(error, wire.NestingError) or "MaxDepth" in str(error):
             raise limits.too_deep(label) from None
-        if isinstance(error, wire.TruncatedError) and start[0] == 0x08:  # A model starts with its IR version.
+        if isinstance(error, wire.TruncatedError) and start.startswith(_FIRST_BYTE):
             raise OnnxhoneError(f"{label} is truncated: {error}", _EXPORT_AGAIN) from None
+        lookalikes.refuse_by_suffix(label)
         raise OnnxhoneError(f"{label} is not an ONNX model, or is damaged ({error})", _EXPORT_AGAIN) from None
 
 
@@ -102,11 +92,10 @@ def _deserialize(
     proto: onnx.ModelProto, label: str, location: hub.Location | None, file: WeightFile | None
 ) -> ir.Model:
     if not proto.HasField("graph") or not proto.graph.output:
+        lookalikes.refuse_by_suffix(label)
         raise OnnxhoneError(f"{label} is not an ONNX model: it has no graph with outputs", _EXPORT_AGAIN)
     if not proto.opset_import:
         raise OnnxhoneError(f"{label} declares no opset: it is truncated, or predates ONNX 1.0", _EXPORT_AGAIN)
-    if any(graph.sparse_initializer for graph in graph_protos(proto.graph)):
-        raise OnnxhoneError(f"{label} has sparse initializers, which are not supported", "export it with dense weights")
 
     defaults = (attr for function in proto.functions for attr in function.attribute_proto)
     if any(attr.t.external_data or attr.tensors or attr.HasField("g") or attr.graphs for attr in defaults):
@@ -114,12 +103,12 @@ def _deserialize(
             f"{label} has a function whose default attribute is a graph or is stored outside it",
             "inline its functions, as onnx.inliner does",
         )
-    for entry in (entry for tensor in references(proto) for entry in tensor.external_data):
-        if entry.key in ("offset", "length") and not entry.value.isdecimal():
-            raise OnnxhoneError(f"{label} is damaged: a weight has the {entry.key} {entry.value!r}", _EXPORT_AGAIN)
     files = {_own_location(file): file} if file else {}
+    densified: dict[str, WeightFile] = {}
 
     def open_data(name: str) -> WeightFile:
+        if name in densified:
+            return densified[name]
         if name not in files:
             try:
                 files[name] = WeightFile(_data_path(name, label, location))
@@ -145,7 +134,16 @@ def _deserialize(
             return ir.TensorProtoTensor(onnx.TensorProto.FromString(tensor.raw.SerializeToString()))
         return tensor
 
+    def read(tensor: onnx.TensorProto) -> Array:
+        _check_place(tensor, label)
+        return attach(ir.serde.deserialize_tensor(tensor)).numpy()
+
+    for tensor in references(proto):
+        _check_place(tensor, label)
     try:
+        if sparse.has_sparse(proto):
+            proto = proto if file else copy.deepcopy(proto)
+            densified |= sparse.densify(proto, read, label)
         model = ir.serde.deserialize_model(proto)
         map_tensors(model, attach)
     except (ir.serde.SerdeError, ValueError, TypeError, NotImplementedError) as error:
@@ -168,6 +166,7 @@ def _deserialize(
     make_names_unique(model.graph)
     model.meta[_FILES] = list(files.values()) if file else []
     model.meta[_DATA_NAMES] = [name for name, opened in files.items() if opened is not file]
+    model.meta[_SPARSE] = bool(densified)
     return model
 
 
@@ -190,6 +189,29 @@ def data_names(model: ir.Model) -> list[str]:
     return list(model.meta.get(_DATA_NAMES, []))
 
 
+def was_sparse(model: ir.Model) -> bool:
+    """Whether `load` made any weight dense."""
+    return bool(model.meta.get(_SPARSE))
+
+
+def data_names_in(path: Path) -> set[str] | None:
+    """The data files that a file refers to, whether or not they exist. None if it is no ONNX model."""
+    file = WeightFile(path)
+    try:
+        with file.opened() as handle:
+            if handle.read(1) != _FIRST_BYTE:
+                return None
+            handle.seek(0)
+            proto = _read_skeleton(file, handle, str(path))
+    except OnnxhoneError:
+        return None
+    finally:
+        file.close()
+    entries = (entry for tensor in references(proto) for entry in tensor.external_data)
+    names = {entry.value for entry in entries if entry.key == "location"} - {_own_location(file)}
+    return names if proto.graph.output else None
+
+
 def _data_path(name: str, label: str, location: hub.Location | None) -> Path:
     """The real path of an external data file, which must be in the model's folder."""
     escapes = OnnxhoneError(f"{label} keeps weights outside its folder, in {name!r}", "move them beside the model")
@@ -200,10 +222,16 @@ def _data_path(name: str, label: str, location: hub.Location | None) -> Path:
     if path is None:
         raise OnnxhoneError(f"{label} needs its weights file {name!r}, which is missing", "put it beside the model")
     model = hub.local_path(location)
-    # In a hub cache, the model and its data are both links into one folder of blobs.
-    if not any(path.resolve().is_relative_to(home) for home in (model.parent.resolve(), model.resolve().parent)):
+    homes = (model.parent.resolve(), model.resolve().parent, *hub.blob_folders(model))
+    if not any(path.resolve().is_relative_to(home) for home in homes):
         raise escapes
     return path.resolve()
+
+
+def _check_place(tensor: onnx.TensorProto, label: str) -> None:
+    for entry in tensor.external_data:
+        if entry.key in ("offset", "length") and not entry.value.isdecimal():
+            raise OnnxhoneError(f"{label} is damaged: a weight has the {entry.key} {entry.value!r}", _EXPORT_AGAIN)
 
 
 def _check_length(tensor: ir.TensorProtocol, length: int, label: str, unit: str = "bytes") -> None:

@@ -1,13 +1,14 @@
 """Writing a model atomically, streaming its weights from wherever they are."""
 
 import filecmp
-import glob
 import hashlib
 import io
 import os
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,10 +17,12 @@ import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model import wire
-from onnxhone.model.load import source_files
+from onnxhone.model.load import data_names_in, source_files
 from onnxhone.model.skeleton import embed, forget_place, place, point_at, references, to_skeleton, weight_files
+from onnxhone.model.sparse import sparsify
 from onnxhone.model.tensors import CHUNK_BYTES, Span, WeightFile, is_being_read, release
-from onnxhone.model.workspace import Workspace
+from onnxhone.model.traces import drop_traces
+from onnxhone.model.workspace import Workspace, files_at_work
 
 PROTOBUF_LIMIT = 2**31 - 2**20
 _MAPPING_ALIGNMENT = 64 * 1024  # What Windows needs to map a weight.
@@ -32,9 +35,18 @@ def _span(tensor: onnx.TensorProto, files: dict[str, WeightFile]) -> Span:
     return Span(files[location], offset, length)
 
 
-def to_proto(model: ir.Model) -> onnx.ModelProto:
-    """The model with all its weights in memory."""
+def _outgoing(model: ir.Model, sparse: bool) -> tuple[onnx.ModelProto, dict[str, WeightFile]]:
+    """The skeleton as users get it, and the files that it refers to."""
     proto, files = to_skeleton(model), weight_files(model)
+    drop_traces(proto)
+    if sparse:
+        sparsify(proto, files)
+    return proto, files
+
+
+def to_proto(model: ir.Model, sparse: bool = False) -> onnx.ModelProto:
+    """The model with all its weights in memory."""
+    proto, files = _outgoing(model, sparse)
     for tensor in references(proto):
         embed(tensor, files)
     return proto
@@ -102,6 +114,31 @@ def check_writable(folder: Path) -> None:
         pass
 
 
+def _needed_by(file: Path, names: Collection[str]) -> set[str]:
+    """Those of the data files that the file may need."""
+    try:
+        return {Path(name).name for name in (data_names_in(file) if file.is_file() else None) or ()}
+    except FileNotFoundError:
+        return set()
+    except OSError:
+        return set(names)
+
+
+def _delete_superseded(model: Path, spare_inputs: bool) -> None:
+    """Delete the data files of the path's earlier models, unless a renamed or copied one still reads them."""
+    ours = re.compile(rf"{re.escape(model.name)}\.[0-9a-f]{{12}}\.data")
+    unread = {file.name for file in model.parent.glob("*.data") if ours.fullmatch(file.name)}
+    # Drafts come first, since another command may be moving one into the folder.
+    for file in chain([model], files_at_work(model.parent), model.parent.iterdir()):
+        if not unread:
+            return
+        unread -= _needed_by(file, unread)
+    for old in map(model.with_name, unread):
+        if not (spare_inputs and is_being_read(old)):
+            release(old)
+            old.unlink(missing_ok=True)
+
+
 class Draft:
     """Files in a hidden folder beside their destination, where they can be tried before they get their names."""
 
@@ -122,9 +159,9 @@ class Draft:
             release(file)
         self._workspace.close()
 
-    def write(self, model: ir.Model, external_data: bool = False) -> None:
+    def write(self, model: ir.Model, external_data: bool = False, sparse: bool = False) -> None:
         """Weights go to a data file on request, or when one file could not hold them."""
-        proto, files = to_skeleton(model), weight_files(model)
+        proto, files = _outgoing(model, sparse)
         weight_bytes = sum(place(tensor)[2] for tensor in references(proto))
         with writing(self.destination), self.path.open("wb") as out:
             if weight_bytes and (external_data or weight_bytes + proto.ByteSize() > PROTOBUF_LIMIT):
@@ -141,20 +178,15 @@ class Draft:
         """Move the files to their destination, or to another folder, the model last. Then delete superseded data."""
         target = (folder or self.destination.parent) / self.destination.name
         data = [file for file in self._folder.iterdir() if file != self.path]
-        replaces_input = is_being_read(target)
+        replaces, replaces_input = target.exists(), is_being_read(target)
         with writing(target):
             target.parent.mkdir(parents=True, exist_ok=True)
             for file in (*data, self.path):
                 release(file)
                 release(target.with_name(file.name))
                 file.replace(target.with_name(file.name))
-            for old in target.parent.glob(f"{glob.escape(target.name)}.*.data"):
-                ours = re.fullmatch(r"\.[0-9a-f]{12}\.data", old.name.removeprefix(target.name))
-                # The input may be a renamed or copied output, which still needs its data.
-                needed = old.name in {file.name for file in data} or (is_being_read(old) and not replaces_input)
-                if ours and not needed:
-                    release(old)
-                    old.unlink()
+            if replaces:
+                _delete_superseded(target, spare_inputs=not replaces_input)
         return target
 
 
@@ -173,9 +205,15 @@ def save_text(text: str, path: Path) -> None:
         draft.publish()
 
 
-def stored_size(model: ir.Model, as_loaded: bool = True) -> int:
+def save_copy(source: Path, path: Path) -> None:
+    with Draft(path) as draft, writing(path):
+        shutil.copyfile(source, draft.path)
+        draft.publish()
+
+
+def stored_size(model: ir.Model, as_loaded: bool = True, sparse: bool = False) -> int:
     """The bytes of the files that the model was loaded from, or else of the file it would be saved as."""
     if as_loaded and (files := source_files(model)):
         return sum(file.stat().st_size for file in files)
-    proto = to_skeleton(model)
+    proto = to_skeleton(model) if as_loaded else _outgoing(model, sparse)[0]
     return int(proto.ByteSize() + sum(place(tensor)[2] for tensor in references(proto)))

@@ -9,10 +9,13 @@ from onnxhone.errors import OnnxhoneError
 
 ShapeSpecs = str | Iterable[str] | Mapping[str, Sequence[int] | str]
 
+DYNAMIC = -1
+
 _EXAMPLE = "write it as NAME:1,3,224,224 or NAME:1x3x224x224"
 
 
-def parse_shape(name: str, sizes: Sequence[int] | str) -> tuple[int, ...]:
+def parse_shape(name: str, sizes: Sequence[int] | str, partial: bool = False) -> tuple[int, ...]:
+    """A `partial` shape may have -1 for a dynamic axis."""
     try:
         if isinstance(sizes, str):
             text = sizes.strip("[]() ")
@@ -21,8 +24,11 @@ def parse_shape(name: str, sizes: Sequence[int] | str) -> tuple[int, ...]:
             shape = tuple(map(operator.index, sizes))
     except (TypeError, ValueError):
         raise OnnxhoneError(f"{sizes!r} is not a shape for {name!r}", _EXAMPLE) from None
-    if not all(0 <= size < 2**63 for size in shape):
-        raise OnnxhoneError(f"the shape of {name!r} has a size that is negative or too large", "give every size")
+    if not all((DYNAMIC if partial else 0) <= size < 2**63 for size in shape):
+        raise OnnxhoneError(
+            f"the shape of {name!r} has a size that is negative or too large",
+            "give -1 for a dynamic axis" if partial else "give every size",
+        )
     return shape
 
 
@@ -34,8 +40,8 @@ def split_spec(spec: str) -> tuple[str, str]:
     return name, rest
 
 
-def parse_shapes(specs: ShapeSpecs | None) -> dict[str, tuple[int, ...]]:
+def parse_shapes(specs: ShapeSpecs | None, partial: bool = False) -> dict[str, tuple[int, ...]]:
     if isinstance(specs, Mapping):
-        return {name: parse_shape(name, sizes) for name, sizes in specs.items()}
+        return {name: parse_shape(name, sizes, partial) for name, sizes in specs.items()}
     pairs = map(split_spec, listed(specs))
-    return {name: parse_shape(name, sizes) for name, sizes in pairs}
+    return {name: parse_shape(name, sizes, partial) for name, sizes in pairs}

@@ -13,11 +13,15 @@ from onnxhone.model.graph import all_graphs, all_nodes
 from onnxhone.model.tensors import DiskTensor, WeightFile
 
 
-def graph_protos(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for attr in (attr for node in graph.node for attr in node.attribute):
+def inner_graphs(scope: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto]:
+    for attr in (attr for node in scope.node for attr in node.attribute):
         for body in [attr.g] if attr.HasField("g") else attr.graphs:
             yield from graph_protos(body)
+
+
+def graph_protos(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    yield from inner_graphs(graph)
 
 
 def _tensor_protos(scope: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:

@@ -4,6 +4,7 @@ import shutil
 import sys
 import tempfile
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -41,6 +42,13 @@ def _remove_abandoned(home: Path) -> None:
             if claim.stat().st_size:  # An empty one may be about to be locked.
                 _require_unheld(claim)
                 _remove(claim.parent)
+
+
+def files_at_work(home: Path) -> Iterator[Path]:
+    """What the workspaces in the folder hold."""
+    for folder in home.glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # It may end at any moment.
+            yield from list((folder / _FILES).iterdir())
 
 
 def _give_up(root: Path, claim: BinaryIO) -> None:

@@ -22,7 +22,7 @@ def check_options(entry: Entry, labels: Sequence[str]) -> None:
     options = Options(**entry.options)
     targets_of(options)
     options.data_options()
-    parse_shapes(options.input_shapes)
+    parse_shapes(options.input_shapes, partial=True)
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
