@@ -145,12 +145,12 @@ def test_a_script_gives_samples_and_its_failure_names_the_line(tmp_path):
 
 
 def test_missing_or_empty_data_is_refused(tmp_path):
-    (tmp_path / "sound.wav").touch()
+    (tmp_path / "film.mp4").touch()
     cases = [
         (tmp_path / "none", "does not exist"),
         ("", "is empty"),
         (tmp_path, "holds no samples"),
-        (tmp_path / "sound.wav", "module.py:function"),
+        (tmp_path / "film.mp4", "module.py:function"),
         (iter([]), "used up"),
         (5, "holds no samples"),
         (iter(["words"]), "is a str, not a feed"),

@@ -1,5 +1,4 @@
 import io
-import json
 import re
 
 import numpy as np
@@ -121,6 +120,16 @@ def test_a_folder_as_it_really_is(tmp_path, said):
     assert sorted(re.findall(r"skipped .*?(\w+\.\w+): ", said.text)) == ["cut.jpg", "empty.png"]
 
 
+def test_files_of_other_kinds_are_counted_aloud(tmp_path, said):
+    for name in ("a.HEIC", "b.heic", "c.mov", "Thumbs.db"):
+        (tmp_path / name).touch()
+    with pytest.raises(OnnxhoneError, match=r"no samples, only 3 files .*\(2 .heic, 1 .mov\)"):
+        read(FIXED, tmp_path, preprocess="clip")
+    Image.fromarray(NOISE).save(tmp_path / "d.png")
+    read(FIXED, tmp_path, preprocess="clip")
+    assert "leaving out 3 files that onnxhone cannot read (2 .heic, 1 .mov)" in said.text
+
+
 def test_exif_rotation(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -150,39 +159,36 @@ def test_the_picture_shows_true_colours(flat):
     np.testing.assert_allclose(picture.getpixel((4, 4)), COLOUR, atol=3)
 
 
-@pytest.mark.parametrize(("task", "corner"), [("detect", 114), ("classify", 200)])
-def test_ultralytics_metadata(flat, said, task, corner):
-    x = only(model_with(OPEN, author="Ultralytics", task=task, imgsz="[32, 48]"), flat)
-    assert x.shape == (1, 3, 32, 48) and x[0, 0, 0, 0] == pytest.approx(corner / 255)
+@pytest.mark.parametrize(
+    ("spec", "metadata", "size", "padding"),
+    [
+        (OPEN, {"task": "detect"}, (32, 48), 8),
+        (OPEN, {"task": "detect", "stride": "16", "imgsz": "[48, 48]"}, (32, 48), 8),
+        ("float[1,3,48,48] x", {"task": "pose", "stride": "16", "imgsz": "[48, 48]"}, (48, 48), 24),
+        (OPEN, {"task": "detect", "description": "Ultralytics YOLO11n model trained on rtdetr/a.yaml"}, (32, 48), 8),
+        (OPEN, {"task": "detect", "description": "Ultralytics rtdetr-l model"}, (32, 48), 0),
+        (OPEN, {"task": "detect", "description": "Ultralytics best model", "head": "RTDETRDecoder"}, (32, 48), 0),
+        (OPEN, {"task": "depth", "stride": "16"}, (32, 48), 0),
+    ],
+)
+def test_ultralytics_pads_or_stretches(flat, said, spec, metadata, size, padding):
+    x = only(model_with(spec, author="Ultralytics", **{"imgsz": "[32, 48]"} | metadata), flat)
+    assert x.shape[2:] == size and np.isclose(x[0, 0, :, 0], 114 / 255).sum() == padding
     assert "Ultralytics metadata" in said.text
 
 
-@pytest.mark.parametrize(
-    ("config", "steps"),
-    [
-        ({"size": 8}, "resize=8"),
-        ({"size": {"height": 6, "width": 8}, "resample": 3}, "resize=6x8,bicubic"),
-        ({"size": {"shortest_edge": 12}, "do_center_crop": True, "crop_size": 7}, "resize-shortest=12 crop=7"),
-        ({"size": {"shortest_edge": 8}, "crop_pct": 0.5}, "resize-shortest=16 crop=8"),
-        ({"size": {"shortest_edge": 10, "longest_edge": 16}}, "resize=8x16"),
-        ({"do_resize": False, "size": 8, "do_flip_channel_order": True}, "bgr"),
-    ],
-)
-def test_preprocessor_config(noise, tmp_path, config, steps):
-    config |= {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.5] * 3}
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config), "utf-8-sig")
-    expected = only(OPEN, noise, preprocess=f"scale=1/255 mean=0.1,0.2,0.3 std=0.5 {steps}")
-    np.testing.assert_array_equal(only(OPEN, noise, tmp_path / "model.onnx"), expected)
+@pytest.mark.parametrize(("size", "steps"), [("[8, 8]", "resize-shortest=8 crop=8"), ("[12, 8]", "resize=12x8")])
+def test_ultralytics_classifiers_crop_only_to_a_square(noise, size, steps):
+    x = only(model_with(OPEN, author="Ultralytics", task="classify", imgsz=size), noise)
+    np.testing.assert_array_equal(x, only(OPEN, noise, preprocess=f"{steps} unit-rgb"))
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [('{"size": 8, "do_normalize": true}', "--preprocess imagenet"), ("{", "cannot use .*preprocessor_config.json")],
-)
-def test_an_unusable_config_is_not_guessed_at(flat, tmp_path, config, message):
-    (tmp_path / "preprocessor_config.json").write_text(config)
-    with pytest.raises(OnnxhoneError, match=message):
-        read(FIXED, flat, tmp_path / "model.onnx")
+@pytest.mark.parametrize("size", [(7, 9), (33, 50)])
+def test_linear_is_opencvs(noise, size):
+    import cv2
+
+    found = only(OPEN, noise, preprocess=f"resize={size[0]}x{size[1]},linear scale=1")
+    np.testing.assert_allclose(found, planes(cv2.resize(NOISE, size[::-1])), atol=1)
 
 
 @pytest.mark.parametrize(

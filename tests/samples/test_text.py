@@ -27,7 +27,7 @@ IDS = "int64[B,S] input_ids"
 )
 def test_files_as_editors_and_spreadsheets_save_them(tmp_path, name, content, column):
     (tmp_path / name).write_bytes(content.encode())
-    assert [text for _, text in texts_in(tmp_path / name, column)] == TEXTS
+    assert [text for _, (text,) in texts_in(tmp_path / name, column, set())] == TEXTS
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,43 @@ def test_files_as_editors_and_spreadsheets_save_them(tmp_path, name, content, co
 def test_unclear_files_are_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(OnnxhoneError, match=message):
-        list(texts_in(tmp_path / name, None))
+        list(texts_in(tmp_path / name, None, set()))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "announced"),
+    [
+        ("a.jsonl", '{"passage": "b", "query": "a", "y": 1}', None, "'query' and 'passage' as a pair, and not 'y'"),
+        ("a.jsonl", '{"text": "b", "q": "a"}', "q, Text", "'q' and 'text' as a pair"),
+        ("a.jsonl", '["a", "b"]', None, ""),
+        ("a.csv", "id;Sentence 1;Sentence 2\n1;a;b\n2;c;\n", None, "'Sentence 1' and 'Sentence 2' as a pair"),
+        ("a.csv", "context,question,answer\nb,a,c\n", None, "'question' and 'context' as a pair, and not 'answer'"),
+        ("a.tsv", "premise\thypothesis\na\tb\n", ["premise", "hypothesis"], "'premise' and 'hypothesis' as a pair"),
+        ("a.tsv", "b\t0\ta\n", "3,1", "'3' and '1' as a pair, and not '2'"),
+    ],
+)
+def test_pairs(tmp_path, said, name, content, column, announced):
+    (tmp_path / name).write_text(content)
+    assert [texts for _, texts in texts_in(tmp_path / name, column, set())] == [("a", "b")]
+    assert announced in said.text
+
+
+@pytest.mark.parametrize(("column", "text"), [("query", "a"), ("why, how", "c")])
+def test_one_column_of_a_pair_can_be_chosen(tmp_path, said, column, text):
+    (tmp_path / "a.csv").write_text('query,passage,"why, how"\na,b,c\n')
+    assert [texts for _, texts in texts_in(tmp_path / "a.csv", column, set())] == [(text,)]
+    assert f"reading the column {column!r}, and not" in said.text
+
+
+@pytest.mark.parametrize(("column", "message"), [("a,d", "no column 'd'; it has 'a'"), ("a,b,c", "names 3 columns")])
+def test_wrong_columns_are_refused(tmp_path, column, message):
+    (tmp_path / "a.csv").write_text("a,b,c\n1,2,3\n")
+    with pytest.raises(OnnxhoneError, match=message):
+        list(texts_in(tmp_path / "a.csv", column, set()))
+
+
+def amend(path, **settings):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
 
 
 @pytest.fixture
@@ -94,6 +130,55 @@ def test_fixed_shapes_are_padded_and_cut(folder, dims, shapes):
     inputs = f"int32[{dims}] text, int64[{dims}] attention_mask"
     (feed,) = encoded(folder, inputs, "a\nb b b b b b", sample_shapes=shapes)
     assert lists(feed) == {"text": [[1, 3, 2, 5, 5], [1, 4, 4, 4, 2]], "attention_mask": [[1, 1, 1, 0, 0], [1] * 5]}
+
+
+def test_a_pair_is_one_sequence_of_two_types(folder):
+    (folder / "a.csv").write_text("query,passage\na,b b b b b\n")
+    (feed,) = feeds(read("int64[1,6] input_ids, int64[1,6] token_type_ids", folder / "a.csv", folder / "model.onnx"))
+    assert lists(feed) == {"input_ids": [[1, 3, 2, 4, 4, 2]], "token_type_ids": [[0, 0, 0, 1, 1, 1]]}
+    with pytest.raises(OnnxhoneError, match="takes one string"):
+        read("string[N] s", folder / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("padding", "ids", "positions"),
+    [
+        ({"strategy": {"Fixed": 5}}, [1, 3, 2, 5, 5], [0, 1, 2, 3, 4]),
+        ({"strategy": {"Fixed": 5}, "direction": "Left"}, [5, 5, 1, 3, 2], [0, 0, 0, 1, 2]),
+        ({"pad_to_multiple_of": 2}, [1, 3, 2, 5], [0, 1, 2, 3]),
+        ({}, [1, 3, 2], [0, 1, 2]),
+    ],
+)
+def test_the_tokenizers_own_padding(folder, padding, ids, positions):
+    usual = {"strategy": "BatchLongest", "direction": "Right", "pad_id": 5, "pad_type_id": 0, "pad_token": "[PAD]"}
+    amend(folder / "tokenizer.json", padding=usual | padding)
+    (feed,) = encoded(folder, f"{IDS}, int64[B,S] attention_mask, int64[B,S] position_ids", "a")
+    assert lists(feed) == {"input_ids": [ids], "attention_mask": [[n != 5 for n in ids]], "position_ids": [positions]}
+
+
+def test_the_sides_and_the_pad_token_of_the_settings(folder):
+    amend(folder / "tokenizer_config.json", padding_side="left", truncation_side="left", pad_token="?")
+    (feed,) = encoded(folder, "int64[2,4] input_ids", "a\na a a b")
+    assert lists(feed) == {"input_ids": [[0, 1, 3, 2], [1, 3, 4, 2]]}
+
+
+@pytest.mark.parametrize(
+    ("family", "positions"), [("xlm-roberta", [2, 3, 4, 1]), (None, [2, 3, 4, 1]), ("opt", [0, 1, 2, 3])]
+)
+def test_roberta_counts_positions_from_its_pad_token(folder, family, positions):
+    model = {"type": "WordLevel", "vocab": {"<s>": 0, "<pad>": 1, "</s>": 2, "a": 3}, "unk_token": "a"}
+    ends = {"type": "BertProcessing", "cls": ["<s>", 0], "sep": ["</s>", 2]}
+    amend(folder / "tokenizer.json", model=model, post_processor=ends)
+    if family:
+        amend(folder / "config.json", model_type=family)
+    (feed,) = encoded(folder, "int64[1,4] input_ids, int64[1,4] position_ids", "a")
+    assert lists(feed) == {"input_ids": [[0, 3, 2, 1]], "position_ids": [positions]}
+
+
+def test_a_vocabulary_without_a_tokenizer_json(tmp_path):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ntea\n##s\n")
+    amend(tmp_path / "tokenizer_config.json", tokenizer_class="BertTokenizer", do_lower_case=True)
+    assert lists(encoded(tmp_path, IDS, "Teas")[0]) == {"input_ids": [[2, 5, 6, 3]]}
 
 
 def test_long_texts_are_cut_to_what_the_model_takes(folder):

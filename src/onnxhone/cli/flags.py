@@ -10,7 +10,7 @@ _GROUPS: dict[str, list[tuple[str, str, dict[str, Any]]]] = {
     "samples": [
         (
             "--data --calib-dir",
-            "samples: a folder or file of arrays, images or text, or module.py:function; repeatable",
+            "samples: a folder or file of arrays, images, text or audio, or module.py:function; repeatable",
             {**_AGAIN, "metavar": "PATH"},
         ),
         (
@@ -22,11 +22,11 @@ _GROUPS: dict[str, list[tuple[str, str, dict[str, Any]]]] = {
         ("--seed", "of that draw (0)", {"type": int, "metavar": "N"}),
         (
             "--preprocess",
-            "for images: imagenet, clip, yolo, unit-rgb, raw-bgr, or a chain of steps",
+            "for images: imagenet, clip, yolo, unit-rgb, raw-bgr, or a chain of steps; for a waveform: rate=16000",
             {"metavar": "STEPS"},
         ),
-        ("--tokenizer", "for text, if no tokenizer.json is beside the model", {"metavar": "PATH"}),
-        ("--text-column", "the column of a table that holds the text", {"metavar": "NAME"}),
+        ("--tokenizer", "for text, if none comes with the model", {"metavar": "PATH"}),
+        ("--text-column", "the column of a table that holds the text, or two for pairs", {"metavar": "NAME[,NAME]"}),
         ("--input-values", "constant side inputs", {**_MANY, "metavar": "NAME=VALUE"}),
         ("--state", "feed outputs back over ordered samples", {**_MANY, "metavar": "OUT=IN"}),
         ("--sample-shapes", "size the samples of a dynamic model", {**_MANY, "metavar": "NAME:1,3,H,W"}),
@@ -35,7 +35,7 @@ _GROUPS: dict[str, list[tuple[str, str, dict[str, Any]]]] = {
         ("--min-agreement", "the share of the original's answers to keep (0.99)", {"type": float, "metavar": "SHARE"}),
         (
             "--task",
-            "classify, detect, segment, text, embed or tensor; worked out by default",
+            "classify, multilabel, detect, keypoints, segment, text, embed or tensor; worked out by default",
             {**_AGAIN, "metavar": "[OUTPUT=]TASK"},
         ),
         ("--target", "the runtime to ship to (ort); repeatable", {**_AGAIN, "metavar": "NAME"}),

@@ -37,7 +37,7 @@ class Options:
     seed: int = 0
     preprocess: str | Sequence[str] | None = None
     tokenizer: FilePath | None = None
-    text_column: str | None = None
+    text_column: str | Sequence[str] | None = None
     input_values: Mapping[str, Any] | Sequence[str] = ()
     state: Mapping[str, str] | Sequence[str] = ()
     sample_shapes: Shapes = None

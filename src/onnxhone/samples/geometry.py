@@ -16,8 +16,13 @@ def _box(step: Step) -> tuple[int, int]:
 
 
 def _to(image: "Image", step: Step, width: float, height: float) -> "Image":
+    from PIL.Image import Resampling, Transform
+
+    size = max(round(width), 1), max(round(height), 1)
     name = next((word for word in step.words if word in INTERPOLATIONS), "bilinear")
-    return image.resize((max(round(width), 1), max(round(height), 1)), INTERPOLATIONS.index(name))
+    if name == "linear":
+        return image.transform(size, Transform.EXTENT, (0, 0, *image.size), Resampling.BILINEAR)
+    return image.resize(size, INTERPOLATIONS.index(name))
 
 
 def _by(image: "Image", step: Step, factor: float) -> "Image":
@@ -59,7 +64,10 @@ def _letterbox(image: "Image", step: Step) -> "Image":
     from PIL.Image import new
 
     image = _resize_longest(image, step)
-    canvas = new(image.mode, _box(step), (int(step.settings.get("pad", 114)),) * len(image.getbands()))
+    width, height = _box(step)
+    if stride := int(step.settings.get("stride", 0)):
+        width, height = image.width + (width - image.width) % stride, image.height + (height - image.height) % stride
+    canvas = new(image.mode, (width, height), (int(step.settings.get("pad", 114)),) * len(image.getbands()))
     centred = ((canvas.width - image.width) // 2, (canvas.height - image.height) // 2)
     canvas.paste(image, (0, 0) if "top-left" in step.words else centred)
     return canvas

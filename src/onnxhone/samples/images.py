@@ -13,16 +13,19 @@ from onnxhone.errors import OnnxhoneError
 from onnxhone.model import hub
 from onnxhone.progress import say
 from onnxhone.samples.feeder import Feeder
-from onnxhone.samples.feeds import Feed, Sample
-from onnxhone.samples.image_config import CONFIG, from_config, from_metadata
-from onnxhone.samples.pool import Pool, batches, count, filled
-from onnxhone.samples.preprocess import Layout, Preprocessor, unknown_normalization
-from onnxhone.samples.stored import Stored, keep
+from onnxhone.samples.feeds import Sample
+from onnxhone.samples.image_processor import ImageProcessor
+from onnxhone.samples.pool import Pool, batches, count
+from onnxhone.samples.preprocess import Layout, Prepared, Preprocessor, unknown_normalization
+from onnxhone.samples.processors import PROCESSOR_CONFIGS, processor_files
+from onnxhone.samples.ultralytics import exported_size, recorded_chain
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _PICTURE_SIDE = 256
+
+Preparer = Preprocessor | ImageProcessor
 
 
 def image_layout(feeder: Feeder) -> Layout | None:
@@ -32,7 +35,7 @@ def image_layout(feeder: Feeder) -> Layout | None:
 
 def choose_preprocessor(
     feeder: Feeder, chain: str | Sequence[str] | None, metadata: Mapping[str, str], location: hub.Location | None
-) -> Preprocessor:
+) -> Preparer:
     """The user's preprocessing, or else the one recorded with the model. Never a guess."""
     layout = image_layout(feeder)
     if layout is None:
@@ -40,21 +43,24 @@ def choose_preprocessor(
             f"the data is images, but the model takes {feeder.listing()}",
             "if an input holds images, show its 1 or 3 channels with --sample-shapes; else give arrays",
         )
+    origin = "--preprocess" if chain else "the model's Ultralytics metadata"
+    chain = chain or recorded_chain(metadata, layout)
+    if not chain and (files := processor_files(location)):
+        processor = ImageProcessor(files, layout, feeder)
+        say(f"preprocessing images with transformers' {processor.description}, from {next(iter(files))}")
+        return processor
+    masks = [spec for spec in feeder.wanted if spec.role == "pixel_mask"]
     for spec in feeder.wanted:
-        if spec.name != layout.spec.name and spec.role != "pixel_mask":
+        if spec.name != layout.spec.name and spec not in masks:
             raise feeder.lacking(spec, "an image")
-    recorded, origin = from_metadata(metadata), "--preprocess"
+    if not chain and layout.spec.dtype == np.uint8:
+        chain, origin = "rgb", "the input's type, uint8"
     if not chain:
-        if recorded := recorded or from_config(location, layout):
-            chain, origin = recorded.chain, recorded.origin
-        elif layout.spec.dtype == np.uint8:
-            chain, origin = "rgb", "the input's type, uint8"
-        else:
-            raise unknown_normalization(
-                f"nothing says how to normalize images for input {layout.spec.name!r}: "
-                f"neither the model's metadata nor a {CONFIG}"
-            )
-    preprocessor = Preprocessor(chain, layout, recorded.size if recorded else None)
+        raise unknown_normalization(
+            f"nothing says how to normalize images for input {layout.spec.name!r}: "
+            f"neither the model's metadata nor a {PROCESSOR_CONFIGS[0]}"
+        )
+    preprocessor = Preprocessor(chain, layout, exported_size(metadata), masks)
     say(f'preprocessing images with "{preprocessor.description}", from {origin}')
     return preprocessor
 
@@ -82,42 +88,25 @@ def _readable(file: Path) -> "Image | None":
         return None
 
 
-def _picture(pixels: Stored, preprocessor: Preprocessor) -> bytes:
+def _picture(prepared: Prepared) -> bytes:
     from PIL import Image
 
-    image, buffer = Image.fromarray(preprocessor.picture(pixels.rows(slice(1))[0])), io.BytesIO()
+    image, buffer = Image.fromarray(prepared.picture()), io.BytesIO()
     image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
     image.save(buffer, "JPEG", quality=80)
     return buffer.getvalue()
 
 
-def _feed(pixels: Stored, preprocessor: Preprocessor, feeder: Feeder) -> Feed:
-    layout, values = preprocessor.layout, preprocessor.normalized(pixels.read())
-    feed = {layout.spec.name: values if layout.spec.rank == 4 else values[0]}
-    sides = values.shape[1:3] if layout.channels_last else values.shape[2:]
-    for spec in feeder.wanted:
-        if spec.role == "pixel_mask":
-            shape = [spec.size(axis) or side for axis, side in enumerate((len(values), *sides))]
-            feed[spec.name] = np.ones(shape, spec.dtype)
-    return feed
-
-
-def _sample(files: Sequence[Path], preprocessor: Preprocessor, feeder: Feeder) -> Sample | None:
-    images = {str(file): preprocessor.pixels(image, str(file)) for file in files if (image := _readable(file))}
-    if not images:
+def _sample(files: Sequence[Path], preparer: Preparer) -> Sample | None:
+    if not (images := {str(file): image for file in files if (image := _readable(file))}):
         return None
-    if len({array.shape for array in images.values()}) > 1:
-        raise OnnxhoneError(
-            f"the model takes batches of {preprocessor.layout.batch}, but the images differ in size",
-            "add a step such as resize=640 to --preprocess",
-        )
-    pixels = keep(np.stack(filled(list(images.values()), preprocessor.layout.batch)))  # A quarter of the floats' size.
+    prepared = preparer.prepare(images)
     label = next(iter(images)) + (f" and {len(images) - 1} more" if len(images) > 1 else "")
-    return Sample(label, partial(_feed, pixels, preprocessor, feeder), partial(_picture, pixels, preprocessor))
+    return Sample(label, prepared.read, partial(_picture, prepared))
 
 
-def read_images(files: Sequence[Path], preprocessor: Preprocessor, feeder: Feeder) -> Pool:
+def read_images(files: Sequence[Path], preparer: Preparer) -> Pool:
     return Pool(
-        [partial(_sample, batch, preprocessor, feeder) for batch in batches(files, preprocessor.layout.batch)],
-        f"{count(len(files), 'image')} ({preprocessor.description})",
+        [partial(_sample, batch, preparer) for batch in batches(files, preparer.layout.batch)],
+        f"{count(len(files), 'image')} ({preparer.description})",
     )

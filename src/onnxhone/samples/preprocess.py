@@ -1,16 +1,20 @@
 """A chain of steps fitted to a model's image input: from a picture to pixels, and from pixels to numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.tensors import Array
+from onnxhone.samples.feeds import Feed
 from onnxhone.samples.geometry import GEOMETRY, sized
 from onnxhone.samples.inputs import Input
+from onnxhone.samples.pool import filled
 from onnxhone.samples.steps import Size, Step, parse
+from onnxhone.samples.stored import Stored, keep
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -56,6 +60,13 @@ class Layout:
         return None
 
 
+class Prepared(NamedTuple):
+    """A batch of images, waiting on disk."""
+
+    read: Callable[[], Feed]
+    picture: Callable[[], Array]  # The first, as a viewer expects it.
+
+
 def _geometry(steps: Sequence[Step], layout: Layout, usual: Size | None) -> list[Step]:
     height, width = (layout.height, layout.width) if layout.height or layout.width or not usual else usual
     chosen = [step for step in steps if step.group == "size"]
@@ -93,8 +104,9 @@ def _arithmetic(steps: Sequence[Step], channels: int) -> tuple[Array, Array]:
 
 
 class Preprocessor:
-    def __init__(self, chain: str | Sequence[str], layout: Layout, usual: Size | None) -> None:
-        """`usual` is the size that the model's makers use, should the input leave it open."""
+    def __init__(self, chain: str | Sequence[str], layout: Layout, usual: Size | None, masks: Sequence[Input]) -> None:
+        """`usual` is the size that the model's makers use, should the input leave it open. `masks` get ones."""
+        self._masks = masks
         steps, preset_size = parse(chain)
         self.layout, spec = layout, layout.spec
         self._geometry = _geometry(steps, layout, usual or preset_size)
@@ -121,7 +133,7 @@ class Preprocessor:
         named = [] if self._colour in ordered or "gray" in ordered else [self._colour]
         self.description = " ".join([*map(_spelt_out, self._geometry), *named, *ordered])
 
-    def pixels(self, image: "Image", label: str) -> Array:
+    def _pixels(self, image: "Image", label: str) -> Array:
         """The image's bytes, in the input's size, channel order and layout."""
         image = image.convert("L") if self._colour == "grey" else image
         for step in self._geometry:
@@ -137,12 +149,12 @@ class Preprocessor:
         array = array[..., ::-1] if self._colour == "bgr" else array
         return array if layout.channels_last else array.transpose(2, 0, 1)
 
-    def picture(self, pixels: Array) -> Array:
+    def _picture(self, pixels: Array) -> Array:
         """One image's pixels as a viewer expects them."""
         array = pixels if self.layout.channels_last else pixels.transpose(1, 2, 0)
         return array[..., 0] if self.layout.channels == 1 else array[..., :: -1 if self._colour == "bgr" else 1]
 
-    def normalized(self, pixels: Array) -> Array:
+    def _normalized(self, pixels: Array) -> Array:
         values = pixels.astype(np.float32)
         # Whole rows at a time: NumPy is slow over a last axis of three.
         repeats = pixels.shape[-2] if self.layout.channels_last else 1
@@ -150,6 +162,25 @@ class Preprocessor:
         rows *= np.tile(self._gain, repeats)
         rows += np.tile(self._offset, repeats)
         return values.astype(self.layout.spec.dtype, copy=False)
+
+    def _feed(self, pixels: Stored) -> Feed:
+        layout, values = self.layout, self._normalized(pixels.read())
+        feed = {layout.spec.name: values if layout.spec.rank == 4 else values[0]}
+        sides = values.shape[1:3] if layout.channels_last else values.shape[2:]
+        for spec in self._masks:
+            shape = [spec.size(axis) or side for axis, side in enumerate((len(values), *sides))]
+            feed[spec.name] = np.ones(shape, spec.dtype)
+        return feed
+
+    def prepare(self, images: "Mapping[str, Image]") -> Prepared:
+        arrays = [self._pixels(image, label) for label, image in images.items()]
+        if len({array.shape for array in arrays}) > 1:
+            raise OnnxhoneError(
+                f"the model takes batches of {self.layout.batch}, but the images differ in size",
+                "add a step such as resize=640 to --preprocess",
+            )
+        pixels = keep(np.stack(filled(arrays, self.layout.batch)))  # A quarter of the floats' size.
+        return Prepared(partial(self._feed, pixels), lambda: self._picture(pixels.rows(slice(1))[0]))
 
 
 def _spelt_out(step: Step) -> str:

@@ -11,15 +11,17 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxhone.model import hub
+from onnxhone.progress import say
 from onnxhone.samples.arrays import read_arrays
+from onnxhone.samples.audio import AudioEncoder, expects_audio, read_audio
 from onnxhone.samples.feeder import Feeder, assignments, value_file
-from onnxhone.samples.image_config import config_file
-from onnxhone.samples.images import choose_preprocessor, image_layout, read_images
+from onnxhone.samples.images import Preparer, choose_preprocessor, image_layout, read_images
 from onnxhone.samples.pool import Pool
-from onnxhone.samples.preprocess import Preprocessor
+from onnxhone.samples.processors import MODEL_CONFIG, companions, processor_files
 from onnxhone.samples.sources import Data, Sources, find
 from onnxhone.samples.streams import read_object, read_script
-from onnxhone.samples.text import Encoder, read_texts, text_input, tokenizer_files
+from onnxhone.samples.text import Encoder, read_texts, text_input
+from onnxhone.samples.tokenizer import tokenizer_files
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class DataOptions:
     seed: int = 0
     preprocess: str | Sequence[str] | None = None
     tokenizer: str | os.PathLike[str] | None = None
-    text_column: str | None = None
+    text_column: str | Sequence[str] | None = None
     input_values: Mapping[str, Any] | Sequence[str] = ()
     state: Mapping[str, str] | Sequence[str] = ()
     sample_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
@@ -43,21 +45,31 @@ class Reader:
         self._metadata, self._location, self._options = model.metadata_props, location, options
         self.feeder = feeder = Feeder(model, options.input_values, options.state, options.sample_shapes)
         suits = {"array": True, "image": image_layout(feeder), "text": text_input(feeder)}
+        suits["audio"] = expects_audio(feeder, options.preprocess)
         self.usable = {kind for kind, found in suits.items() if found}
 
     @cached_property
-    def _preprocessor(self) -> Preprocessor:
+    def _preprocessor(self) -> Preparer:
         return choose_preprocessor(self.feeder, self._options.preprocess, self._metadata, self._location)
 
     @cached_property
     def _encoder(self) -> Encoder:
         return Encoder(self.feeder, self._options.tokenizer, self._location)
 
+    @cached_property
+    def _audio_encoder(self) -> AudioEncoder:
+        return AudioEncoder(self.feeder, self._options.preprocess, self._location)
+
     def pools(self, sources: Sources, name: str, limit: int, rng: random.Random | None) -> Iterator[Pool]:
+        is_prepared_here = sources.of_kind("image") or sources.of_kind("audio")
+        if self._options.preprocess and not is_prepared_here and (sources.files or sources.scripts or sources.objects):
+            say(f"ignoring --preprocess for --{name.replace('_', '-')}, which holds no images or audio")
         if files := sources.of_kind("array"):
             yield read_arrays(files, self.feeder)
         if files := sources.of_kind("image"):
-            yield read_images(files, self._preprocessor, self.feeder)
+            yield read_images(files, self._preprocessor)
+        if files := sources.of_kind("audio"):
+            yield read_audio(files, self._audio_encoder, limit, rng)
         if files := sources.of_kind("text"):
             yield read_texts(files, self._options.text_column, self._encoder, limit, rng)
         yield from (read_script(script, self.feeder, limit, rng) for script in sources.scripts)
@@ -69,9 +81,12 @@ def source_files(options: DataOptions, location: hub.Location | None) -> list[Pa
     files: list[Path | None] = []
     for sources in (find(options.data), find(options.test_data)):
         files += [*sources.files.values(), *(script.path for script in sources.scripts)]
-        if sources.of_kind("image") and not options.preprocess:
-            files.append(config_file(location))
+        if sources.of_kind("audio") or (sources.of_kind("image") and not options.preprocess):
+            files += processor_files(location).values()
         if sources.of_kind("text"):
-            files += tokenizer_files(options.tokenizer, location)
+            files += (
+                *tokenizer_files(options.tokenizer, location).values(),
+                *companions(location, [MODEL_CONFIG]).values(),
+            )
     files += map(value_file, assignments(options.input_values, "--input-values", "NAME=VALUE").values())
     return list(dict.fromkeys(file for file in files if file is not None))

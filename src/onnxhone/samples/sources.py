@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, Protocol
 from onnxhone.errors import OnnxhoneError
 from onnxhone.progress import say
 from onnxhone.samples.arrays import TEST_INPUT
-from onnxhone.samples.pool import count
+from onnxhone.samples.pool import count, some
 from onnxhone.samples.streams import Script, is_array
 
 
@@ -23,12 +24,14 @@ Data = str | os.PathLike[str] | Iterable[Any] | Reader | Callable[[], Iterable[A
 _SUFFIXES = {
     "array": (".npz", ".npy"),
     "image": (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"),
+    "audio": (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff"),
     "text": (".txt", ".csv", ".tsv", ".jsonl", ".ndjson"),
 }
 _KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes}
-_FORMATS = "give images, .txt, .csv, .tsv, .jsonl, .npz or .npy files, or module.py:function for anything else"
+_FORMATS = "give images, audio, .txt, .csv, .tsv, .jsonl, .npz or .npy files, or module.py:function for anything else"
 _SCRIPT = re.compile(r"(.+\.py):(\w+)")
-_CLUTTER = (".", "__MACOSX", "@eaDir", "~$")  # Thumbnails, resource forks and lock files have samples' suffixes.
+# Thumbnails, resource forks and lock files, some of which have samples' suffixes.
+_CLUTTER = (".", "__MACOSX", "@eaDir", "~$", "Thumbs.db", "desktop.ini")
 
 
 @dataclass
@@ -79,13 +82,20 @@ def _files(path: Path, usable: Collection[str] | None) -> dict[Path, Path]:
             raise OnnxhoneError(f"cannot read samples from {path}", _FORMATS)
         return {path.resolve(): path}
     found: dict[str, dict[Path, Path]] = {}
+    unread: Counter[str] = Counter()
     for real, file in _walk(path, path.resolve(), set()):
         if kind := _kind(file):
             found.setdefault(kind, {}).setdefault(real, file)
+        else:
+            unread[file.suffix.lower() or "without a suffix"] += 1
+    kinds = some([f"{number} {suffix}" for suffix, number in unread.most_common()])
+    others = f"{count(unread.total(), 'file')} that onnxhone cannot read ({kinds})"
     if not found:
-        raise OnnxhoneError(f"{path} holds no samples", _FORMATS)
+        raise OnnxhoneError(f"{path} holds no samples" + (f", only {others}" if unread else ""), _FORMATS)
     if usable is None:
         return {real: file for files in found.values() for real, file in files.items()}
+    if unread:
+        say(f"{path}: leaving out {others}")
     # A folder holds one kind of sample. The rest are labels, notes and the like.
     best = max(found, key=lambda kind: (kind in usable, len(found[kind])))
     for kind in found:

@@ -9,7 +9,8 @@ from onnxhone.errors import OnnxhoneError, unknown_name
 
 Size = tuple[int, int]  # Height and width, as in the model's input.
 
-INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # In the order of Pillow's codes.
+# Pillow's, in the order of their codes, and then OpenCV's, which does not antialias.
+INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming", "linear")
 _SIDES = ("centre", "top-left")
 _SPELLINGS = {"gray": "grey", "center": "centre"}
 
@@ -32,7 +33,9 @@ STEPS = {
     "resize-height": Syntax("size", "[=N,INTERPOLATION]", (0, 1), INTERPOLATIONS),
     "multiple": Syntax("size", "=N[,INTERPOLATION]", (1,), INTERPOLATIONS),
     "crop": Syntax("size", "[=HxW]", (0, 1, 2)),
-    "letterbox": Syntax("size", "[=HxW,pad:N,SIDE,INTERPOLATION]", (0, 1, 2), _SIDES + INTERPOLATIONS, ("pad",)),
+    "letterbox": Syntax(
+        "size", "[=HxW,pad:N,stride:N,SIDE,INTERPOLATION]", (0, 1, 2), _SIDES + INTERPOLATIONS, ("pad", "stride")
+    ),
     "rgb": Syntax("colour"),
     "bgr": Syntax("colour"),
     "grey": Syntax("colour"),
@@ -40,7 +43,7 @@ STEPS = {
     "mean": Syntax("mean", "=NUMBER or mean=A,B,C", (1, 3)),
     "std": Syntax("std", "=NUMBER or std=A,B,C, without a zero", (1, 3)),
 }
-_SETTING_RANGES = {"max": (1, math.inf), "crop": (0.01, 1), "pad": (0, 255)}
+_SETTING_RANGES = {"max": (1, math.inf), "crop": (0.01, 1), "pad": (0, 255), "stride": (1, math.inf)}
 
 
 @dataclass(frozen=True)

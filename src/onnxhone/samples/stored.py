@@ -56,6 +56,17 @@ def keep_feed(feed: Mapping[str, Array]) -> Callable[[], Feed]:
     return lambda: {name: array.read() for name, array in kept.items()}
 
 
+def keep_pixels(images: Array) -> Callable[[], Array]:
+    """Floats that were made from bytes take few values in each channel, and so keep in a quarter of the space."""
+    planes = images.reshape(-1, *images.shape[-2:])
+    tables = [np.unique(plane) for plane in planes]
+    if (most := max(map(len, tables))) > 2**9:
+        return keep(images).read
+    codes = np.stack([np.searchsorted(table, plane) for table, plane in zip(tables, planes, strict=True)])
+    kept, shape = keep(codes.astype(np.min_scalar_type(most - 1))), images.shape
+    return lambda: np.stack([t.take(plane) for t, plane in zip(tables, kept.read(), strict=True)]).reshape(shape)
+
+
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:

@@ -143,6 +143,7 @@ class Session:
         optimize: bool = True,
         profile_to: Path | None = None,
         frugal: bool = False,
+        idle: bool = False,
     ) -> None:
         import onnxruntime
 
@@ -155,6 +156,8 @@ class Session:
         if frugal:  # A little slower, but the weights are freed on closing, and a run takes only what it needs.
             options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
             options.enable_mem_pattern = False
+        if idle:  # It will never run, so its weights are mapped and not read.
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if profile_to is not None:
