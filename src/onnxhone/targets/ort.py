@@ -2,16 +2,17 @@
 
 import json
 import os
+import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import onnx_ir as ir
 
@@ -21,6 +22,7 @@ from onnxhone.model.skeleton import serialize_for_runtime
 from onnxhone.model.tensors import Array
 from onnxhone.model.workspace import Workspace
 from onnxhone.scope import scoped
+from onnxhone.targets.ort_messages import readable
 
 # ONNX Runtime would report the names and hashes of users' models to its makers. It reads this when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -34,13 +36,8 @@ class RuntimeFailure(OnnxhoneError):
     """The runtime refused to load or run a model."""
 
 
-def _cause(error: Exception | str) -> str:
-    """Without the codes that the runtime puts first."""
-    return str(error).rsplit(" : ", 1)[-1].strip()
-
-
 def _failure(action: str, error: Exception | str) -> RuntimeFailure:
-    return RuntimeFailure(f"ONNX Runtime cannot {action} the model: {_cause(error)}")
+    return RuntimeFailure(f"ONNX Runtime cannot {action} the model: {readable(error)}")
 
 
 def usable_cores() -> int:
@@ -73,14 +70,56 @@ def _check_library(library: Path) -> None:
         onnxruntime.SessionOptions().register_custom_ops_library(str(library))
     except Exception as error:  # The runtime's errors share no narrower base.
         raise OnnxhoneError(
-            f"ONNX Runtime cannot load the operators in {library}: {_cause(error)}",
+            f"ONNX Runtime cannot load the operators in {library}: {readable(error)}",
             "give the path of a shared library that exports RegisterCustomOps",
         ) from None
+
+
+@contextmanager
+def _overheard() -> Iterator[IO[bytes]]:
+    """A file that gets what native code writes to standard error."""
+    with tempfile.TemporaryFile() as log:
+        usual = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield log
+        finally:
+            os.dup2(usual, 2)
+            os.close(usual)
+
+
+def _not_started(provider: str, cause: str) -> OnnxhoneError:
+    return OnnxhoneError(
+        f"ONNX Runtime cannot start {provider}: {cause or 'it gives no reason'}",
+        "install what it lacks, or leave it out of --providers to measure on the CPU",
+    )
+
+
+@cache
+def _check_provider(provider: str) -> None:
+    """Where a provider's libraries or device are missing, the runtime only logs why, and goes on without it."""
+    import onnxruntime
+    from onnx.parser import parse_model
+
+    model = parse_model('<ir_version: 8, opset_import: ["": 13]> g (float[1] x) => (float[1] y) {y = Relu(x)}')
+    refusal = ""
+    with _overheard() as log:
+        try:
+            session = onnxruntime.InferenceSession(model.SerializeToString(), providers=[provider], enable_fallback=0)
+            if provider in session.get_providers():
+                return
+        except Exception as error:
+            refusal = str(error)
+        log.seek(0)
+        lines = [*log.read().replace(b"\0", b"").decode(errors="replace").splitlines(), refusal]  # Wide on Windows.
+    raise _not_started(provider, ". ".join(dict.fromkeys(text.rstrip(".") for text in map(readable, lines) if text)))
 
 
 def configured(setup: Setup) -> AbstractContextManager[None]:
     for library in setup.custom_op_libraries:
         _check_library(library)
+    for provider in _providers(setup) if setup.providers else ():
+        _check_provider(provider)
     return scoped(_setup, setup)
 
 
@@ -177,9 +216,13 @@ class Session:
         try:
             for library in setup.custom_op_libraries:
                 options.register_custom_ops_library(str(library))
-            self._session = onnxruntime.InferenceSession(source, options, providers=providers)
+            # With its fallback, a provider that fails is replaced by the CPU, even in the middle of a job.
+            self._session = onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=0)
         except Exception as error:  # The runtime's errors share no narrower base.
             raise _failure("load", error) from None
+        for provider in providers:
+            if provider not in self._session.get_providers():
+                raise _not_started(provider, "it was dropped for this model")
 
     def run(self, feed: Mapping[str, Array], outputs: Sequence[str] | None = None) -> list[Any]:
         _watch_runs()
