@@ -99,6 +99,7 @@ class BuildResult:
     held_out_samples: int
     variants: Sequence[VariantResult]
     previews: Sequence[Preview] = ()
+    source: str = ""  # The model's path from the report's folder, by which a later build knows it.
 
     @property
     def ok(self) -> bool:

@@ -42,6 +42,7 @@ def variant_dict(variant: VariantResult) -> dict[str, Any]:
 def build_json(result: BuildResult) -> str:
     report = {
         "model": result.model,
+        "source": result.source,
         "size_bytes": result.size_bytes,
         "min_agreement": result.min_agreement,
         "data": result.data,
