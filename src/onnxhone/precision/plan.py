@@ -10,9 +10,9 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError, unknown_name
-from onnxhone.model.graph import all_nodes, constant_tensor
+from onnxhone.model.graph import all_nodes, attribute, constant_tensor, is_op
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Each form's bits a weight, and its typical squared error beside int8-static.
 _FORMS = {
@@ -109,9 +109,10 @@ class LayerPlan:
 class Plan:
     variant: str
     target: str
-    graph_hash: str
+    graph_hash: str  # Of the original and of the simplified graph.
     settings: Settings
     layers: Mapping[str, LayerPlan] = field(default_factory=dict)  # By the name of the layer's output.
+    format_version: int = FORMAT_VERSION
 
     @property
     def forms(self) -> dict[str, Form]:
@@ -124,7 +125,7 @@ class Plan:
             given = {key: value for key, value in notes.items() if value is not None}
             return {"op": layer.op, "form": layer.form.name, **options, **given}
 
-        head = {"format_version": FORMAT_VERSION, "variant": self.variant, "target": self.target}
+        head = {"format_version": self.format_version, "variant": self.variant, "target": self.target}
         layers = {key: describe(layer) for key, layer in self.layers.items()}
         return head | {"graph_hash": self.graph_hash, "settings": asdict(self.settings), "layers": layers}
 
@@ -139,7 +140,14 @@ class Plan:
                 raise OnnxhoneError(f"{path} was written by a newer onnxhone", "upgrade onnxhone")
             layers = {key: _read_layer(dict(entry)) for key, entry in stored["layers"].items()}
             settings = Settings(**_typed(stored["settings"], Settings, "setting"))
-            return cls(stored["variant"], stored["target"], stored["graph_hash"], settings, layers)
+            return cls(
+                stored["variant"],
+                stored["target"],
+                str(stored["graph_hash"]),
+                settings,
+                layers,
+                stored["format_version"],
+            )
         except OSError as error:
             raise OnnxhoneError(f"cannot read the plan {path}: {error.strerror}") from None
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -168,9 +176,12 @@ def _read_layer(entry: dict[str, Any]) -> LayerPlan:
 def graph_hash(model: ir.Model) -> str:
     """Of the graph's structure, so that a plan also fits the same model with other weights."""
     digest = hashlib.sha256()
-    for node in all_nodes(model.graph):
+    bodies = (node for function in model.functions.values() for node in all_nodes(function.graph))
+    for node in (*all_nodes(model.graph), *bodies):
         operands = [
             tensor.shape if (tensor := constant_tensor(value)) else value and value.name for value in node.inputs
         ]
+        if is_op(node, "Constant") and "value" in node.attributes and not node.attributes["value"].is_ref():
+            operands.append(attribute(node, "value").shape)
         digest.update(f"{node.op_type}{operands}{[value.name for value in node.outputs]}".encode())
     return digest.hexdigest()[:16]

@@ -10,7 +10,6 @@ from statistics import median
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
-from onnxhone.errors import OnnxhoneError
 from onnxhone.measure.reference import Reference
 from onnxhone.measure.roles import Role
 from onnxhone.model.graph import all_nodes, name_of, weight_bytes
@@ -36,10 +35,10 @@ from onnxhone.precision.plan import (
     Forms,
     Plan,
     Settings,
-    graph_hash,
 )
 from onnxhone.precision.ranges import Grids
 from onnxhone.precision.regions import MOVING, UNIT_RANGE, exits, links
+from onnxhone.precision.replay import fitted, hashes_of
 from onnxhone.precision.search import Evidence, Search
 from onnxhone.precision.selection import Selection
 from onnxhone.precision.statistics import Statistics
@@ -103,7 +102,10 @@ def quantize(model: ir.Model, request: Request) -> Quantized:
 
 class _Planner:
     def __init__(self, model: ir.Model, request: Request) -> None:
-        self.request, self.model, self.hash = request, model, graph_hash(model)
+        original = request.original or model
+        if request.plan is not None:
+            request = replace(request, plan=fitted(request.plan, original, model))
+        self.request, self.model, self.hash = request, model, hashes_of(original, model)
         self.deadline = None if request.time_limit is None else time.monotonic() + request.time_limit
         self.is_half = request.variant == "fp16"
         self.settings = request.settings if request.plan is None else request.plan.settings
@@ -112,10 +114,6 @@ class _Planner:
 
     def run(self) -> Quantized:
         request = self.request
-        if request.plan is not None and request.plan.graph_hash != self.hash:
-            raise OnnxhoneError(
-                "the plan was made for another graph", "use the model and the options that it was made with"
-            )
         if request.samples:
             self._calibrate()
         if request.plan is not None:
@@ -290,8 +288,8 @@ class _Planner:
         if self.is_half:
             return _HALF_MARGIN * allowed, _HALF_ERROR * allowed
         # Rounding that was fitted to most of the samples' rows looks better on those than it is.
-        fitted = [moments.share * moments.gram.shape[2] / moments.rows for moments in self.statistics.moments.values()]
-        return (_MARGIN * allowed / (1 + min(median(fitted or [0]), 1)),)
+        shares = [moments.share * moments.gram.shape[2] / moments.rows for moments in self.statistics.moments.values()]
+        return (_MARGIN * allowed / (1 + min(median(shares or [0]), 1)),)
 
 
 def _cautious(unit: Unit, form: Form) -> Form:

@@ -1,6 +1,5 @@
 """Simplifying with proof: the result is run against the original, and a rule that breaks it is left out."""
 
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
@@ -9,20 +8,16 @@ from onnxhone import progress
 from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.contract import checker_complaint, freeze_weight_inputs
+from onnxhone.model.legacy import legacy_nodes
 from onnxhone.model.limits import check_demands
 from onnxhone.model.opsets import with_opset
-from onnxhone.samples.feeds import Feed, Outputs
-from onnxhone.samples.generated import generate
+from onnxhone.samples.feeds import Feed
 from onnxhone.simplify.driver import STEPS
 from onnxhone.simplify.registry import RULES
 from onnxhone.simplify.run import Stats, simplify
+from onnxhone.simplify.trials import Shapes, Trials
 from onnxhone.simplify.verify import Reference, name_random_nodes, with_seeds
 from onnxhone.targets.ort import Session
-
-# Lengths and batch sizes to try, until enough have run. Many models need a multiple of 32, and some a long input.
-_SIZES = ((5, 2), (1, 1), (32, 1), (64, 2), (96, 1), (224, 1), (256, 2), (512, 1), (576, 2), (640, 1))
-_ENOUGH = 3
-_PATIENCE_SECONDS = 1  # A model that is slower than this is run at two sizes.
 
 
 class CheckFailed(OnnxhoneError):
@@ -33,36 +28,34 @@ class _CannotRun(OnnxhoneError):
     """The original does not load here, or accepts none of the generated inputs."""
 
 
-def _reference(
-    model: ir.Model, feeds: Iterable[Feed], shapes: Mapping[str, tuple[int, ...]], arrays: Feed
-) -> Reference:
-    """The model's outputs on the given feeds, and on generated ones at the first few sizes that it accepts."""
+def _reference(model: ir.Model, feeds: Sequence[Feed], shapes: Shapes, arrays: Feed, optimize: bool) -> Reference:
+    """The model's outputs on the given feeds, and on generated ones that it accepts."""
     try:
-        session = Session(with_seeds(model), optimize=False)
+        session = Session(with_seeds(model), optimize=optimize)
     except OnnxhoneError as error:
         raise _CannotRun(error.cause) from None
-    ran: list[tuple[Feed, Outputs]] = [(feed, session.run(feed)) for feed in feeds]
-    shapes = {**shapes, **{name: array.shape for name, array in arrays.items()}}
-    tried: list[list[tuple[int, ...]]] = []
-    given, failure, deadline = len(ran), None, time.monotonic() + _PATIENCE_SECONDS
-    for seed, (size, batch) in enumerate(_SIZES):
-        try:
-            feed = generate(model, size, seed, shapes, batch) | arrays
-            form = [array.shape for array in feed.values()]
-            # A model of fixed size gets a second feed, unless it is large or the feed would be the same.
-            varies = len(arrays) < len(feed) and sum(array.size for array in feed.values()) < 2**16
-            if tried.count(form) < 1 + varies:
-                tried.append(form)
-                ran.append((feed, session.run(feed)))
-        except OnnxhoneError as error:
-            failure = failure or error
-        if len(ran) - given >= (1 if given else _ENOUGH - (time.monotonic() > deadline)):
-            break
-    if failure is not None and not ran:
-        if shapes:
-            raise OnnxhoneError(f"the inputs for the check do not fit: {failure.cause}", failure.hint)
-        raise _CannotRun(failure.cause)
+    ran = [(feed, session.run(feed)) for feed in feeds]
+    trials = Trials(model, session, shapes, arrays)
+    trials.at_usual_sizes(has_samples=bool(ran))
+    if trials.ran:
+        trials.at_a_larger_size()
+        trials.with_namesakes_apart()
+    elif trials.failure is not None and not ran:
+        if shapes or arrays:
+            raise OnnxhoneError(f"the inputs for the check do not fit: {trials.failure.cause}", trials.failure.hint)
+        raise _CannotRun(trials.failure.cause)
+    ran += trials.ran
     return Reference(model, [feed for feed, _ in ran], [outputs for _, outputs in ran])
+
+
+def _any_reference(model: ir.Model, feeds: Sequence[Feed], shapes: Shapes, arrays: Feed) -> Reference:
+    """Some old forms run only where the runtime's optimizer fuses them away."""
+    try:
+        return _reference(model, feeds, shapes, arrays, optimize=False)
+    except OnnxhoneError:
+        if not legacy_nodes(model):
+            raise
+    return _reference(model, feeds, shapes, arrays, optimize=True)
 
 
 def _first_guilty(suspects: Sequence[str], fails_with: Callable[[Sequence[str]], bool]) -> str:
@@ -111,7 +104,7 @@ def simplify_checked(
     result, stats = attempt(())
     reference, why_unchecked = None, ""
     try:
-        reference = _reference(model, feeds or (), sample_shapes or {}, sample_arrays or {})
+        reference = _any_reference(model, list(feeds or ()), sample_shapes or {}, sample_arrays or {})
     except _CannotRun as error:
         why_unchecked = error.cause
         progress.say(f"the simplified model is unchecked, since the original does not run here: {why_unchecked}")

@@ -11,6 +11,7 @@ from onnxhone.model.contract import checker_complaint
 from onnxhone.model.graph import all_nodes, constant_tensor, is_op, name_of, origins, set_origins
 from onnxhone.model.operands import Unproven
 from onnxhone.model.shapes import Inference
+from onnxhone.model.shapes.forced import forced_axes
 from onnxhone.simplify import edits
 from onnxhone.simplify.constants import fingerprint, lift_constants
 from onnxhone.simplify.fragile import fragile_nodes
@@ -40,6 +41,7 @@ class Driver:
         self._fingerprints: dict[ir.Value, Hashable] = {}
         self._by_op: dict[str, list[Rule]] = {}
         self._stage = Stage.CLEAN
+        self._may_be_forced = True
         self._fragile = fragile_nodes(model.graph)
         self.rewrites: Counter[str] = Counter()
 
@@ -71,7 +73,10 @@ class Driver:
         root = self._model.graph
         if DEAD_NODES in self._steps and (dead := edits.remove_dead_nodes(root)):
             self.rewrites[DEAD_NODES] += dead
-        self._sweep = Sweep(Inference(self._model), self._sweep.budget, self._sweep.fixed_shapes)
+        # A graph that forces no axes to agree is not asked again.
+        same = forced_axes(self._model) if self._may_be_forced else {}
+        self._may_be_forced = bool(same)
+        self._sweep = Sweep(Inference(self._model, same), self._sweep.budget, self._sweep.fixed_shapes)
         self._sweep_graph(root)
         edits.remove_unread_initializers(root)
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 import onnxhone.simplify.rules  # noqa: F401
 from onnxhone.model.contract import freeze_weight_inputs
 from onnxhone.model.graph import all_nodes
+from onnxhone.model.legacy import modernize
 from onnxhone.model.opsets import inline_functions, opset_of
 from onnxhone.model.shapes.inference import OLDEST_OPSET
 from onnxhone.simplify import residuals
@@ -46,6 +47,8 @@ def simplify(
         freeze_weight_inputs(model)
     _inline(model)
     opset = opset_of(model)
+    if opset >= OLDEST_OPSET:
+        modernize(model)
     rules = [rule for rule in RULES.values() if rule.name not in skipped and opset >= max(rule.opset, OLDEST_OPSET)]
     driver = Driver(model, rules, set(STEPS) - skipped, size_threshold, fixed_shapes)
     declared = residuals.declared_shapes(model.graph)

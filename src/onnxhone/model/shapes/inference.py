@@ -1,7 +1,7 @@
 """Following types, shapes and shape arithmetic through a graph and its bodies, node by node."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from onnxhone.model.shapes.fallback import infer_with_onnx, schema_of
 from onnxhone.model.shapes.operators import infer_common
 
 Visit = Callable[[ir.Graph], None]
+Axis = tuple[ir.Value, int]  # Of one of the model's inputs.
 
 OLDEST_OPSET = 7  # Before it, operators broadcast by other rules.
 
@@ -28,24 +29,41 @@ def is_placeholder(name: str | None) -> bool:
     return _PLACEHOLDER.fullmatch(name or "") is not None
 
 
-class Inference(Knowledge):
-    """Starts from the declared inputs and believes no other declared shape."""
+def namesakes(model: ir.Model) -> dict[str, list[Axis]]:
+    """The dynamic axes of the inputs, by their names."""
+    found: dict[str, list[Axis]] = {}
+    for value in (value for value in model.graph.inputs if type(value.type) is ir.TensorType):
+        for index, dim in enumerate(value.shape or ()):
+            if not isinstance(dim, int) and not is_placeholder(dim.value):
+                found.setdefault(str(dim.value), []).append((value, index))
+    return found
 
-    def __init__(self, model: ir.Model) -> None:
+
+class Inference(Knowledge):
+    """Starts from the declared inputs and believes no other declared shape.
+
+    Axes that share a name each have a size of their own, except those that `same` maps to an earlier one.
+    """
+
+    def __init__(self, model: ir.Model, same: Mapping[Axis, Axis] | None = None) -> None:
         self._model = model
         graph = model.graph
         declared = [*graph.inputs, *graph.outputs]
         declared += [value for node in all_nodes(graph) if node.domain for value in node.outputs]
         taken = (str(dim) for value in declared for dim in value.shape or () if not isinstance(dim, int))
         super().__init__(model.opset_imports.get("", 0), Symbols(taken))
+        sizes: dict[Axis, Dim] = {}
+        for name, (first, *others) in namesakes(model).items():
+            sizes[first] = symbol(name)
+            for axis in others:
+                sizes[axis] = sizes[same[axis]] if same and axis in same else self.symbols.fresh()
         for value in graph.inputs:
-            is_tensor = value.shape is not None and type(value.type) is ir.TensorType
-            self.facts[value] = Facts(value.type, tuple(map(self._declared, value.shape or ())) if is_tensor else None)
-
-    def _declared(self, dim: int | ir.SymbolicDim) -> Dim:
-        if isinstance(dim, int):
-            return dim if dim >= 0 else self.symbols.fresh()
-        return self.symbols.fresh() if is_placeholder(dim.value) else symbol(str(dim.value))
+            self.facts[value] = Facts(value.type)
+            if value.shape is not None and type(value.type) is ir.TensorType:
+                self.facts[value].dims = tuple(
+                    dim if isinstance(dim, int) and dim >= 0 else self.size(sizes.get((value, index)))
+                    for index, dim in enumerate(value.shape)
+                )
 
     def graph(self, graph: ir.Graph) -> None:
         for node in graph:

@@ -71,11 +71,18 @@ def _concat(node: ir.Node, known: Knowledge) -> Dims:
     shapes = [known.dims(value) for value in node.inputs]
     axis = axis_in(attribute(node, "axis"), len(shapes[0]))
     # Runtimes skip an operand that is empty, whatever its other sizes.
-    columns = zip(*([shape for shape in shapes if shape[axis] != 0] or shapes), strict=True)
-    return tuple(
-        sum(column) if index == axis else next((dim for dim in column if isinstance(dim, int)), column[0])
-        for index, column in enumerate(columns)
-    )
+    shapes = [shape for shape in shapes if shape[axis] != 0] or shapes
+    filled = [shape for shape in shapes if at_least(shape[axis], 1)] or shapes
+
+    def shared(index: int) -> Dim:
+        sizes = dict.fromkeys(shape[index] for shape in filled)
+        number = next((shape[index] for shape in (*filled, *shapes) if isinstance(shape[index], int)), None)
+        if number is not None:
+            return number
+        return next(iter(sizes)) if len(sizes) == 1 or filled is not shapes else known.symbols.named("concat", *sizes)
+
+    columns = enumerate(zip(*shapes, strict=True))
+    return tuple(sum(column) if index == axis else shared(index) for index, column in columns)
 
 
 def _gather(node: ir.Node, known: Knowledge) -> Dims:
@@ -87,6 +94,8 @@ def _gather(node: ir.Node, known: Knowledge) -> Dims:
 def _position(index: Dim, size: Dim, known: Knowledge) -> Dim:
     if isinstance(index, int) and abs(index) >= TO_THE_END:
         return size if index > 0 else 0
+    if index == -size:  # As in x[-len(x):].
+        return 0
     if at_least(index, 0):
         return known.symbols.minimum(index, size)
     return known.symbols.not_negative(size + index) if at_least(-1, index) else known.symbols.named("at", index, size)
