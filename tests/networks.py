@@ -85,6 +85,20 @@ def encoder(opset=17, width=128, vocabulary=300):
     return net.model(last_hidden_state=["batch", "tokens", width])
 
 
+def pair_scorer(layers=2):
+    """Two sequences whose axes share their names, each averaged over its own length."""
+    net, means = Net(), []
+    for name in ("query", "passage"):
+        x = net.op("Relu", net.linear(net.input(name, ["batch", "tokens", 32]), 32, 64))
+        length = net.op("Cast", net.op("Shape", name, start=1, end=2), to=onnx.TensorProto.FLOAT)
+        means.append(net.op("Div", net.op("ReduceSum", x, np.array([1]), keepdims=0), length))
+    x = net.op("Mul", *means)
+    for _ in range(layers - 1):
+        x = net.op("Relu", net.linear(x, 64, 64))
+    net.linear(x, 64, 64, name="y")
+    return net.model(y=["batch", 64])
+
+
 def noise(model, count=24, seed=1, size=2):
     """Normal feeds for the model's float inputs, with `size` for each dynamic dimension."""
     rng = np.random.default_rng(seed)

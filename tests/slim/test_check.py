@@ -103,3 +103,8 @@ def test_many_small_folds_do_not_add_up_to_bloat() -> None:
     graph = load(parse("(float[500] x) => (float[500] y)", f"{nodes} y = Sum(x, {parts})", "int64[1] shape = {500}"))
     simplify(graph)
     assert np.sum([value.const_value.nbytes for value in graph.graph.initializers.values()]) < 20_000
+
+
+def test_a_small_file_does_not_grow_by_folding() -> None:
+    graph = load(parse("(float[9,9] x) => (float[9,9] y)", "t = Mul(a, b) y = Add(x, t)", "float[9,1] a, float[1,9] b"))
+    assert "fold_constants" not in simplify(graph).rewrites

@@ -6,7 +6,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnxhone.model.graph import attribute, is_op, operand
+from onnxhone.model.graph import RUNTIME_DOMAIN, attribute, is_op, operand
 from onnxhone.model.operands import Unproven
 
 _STEPS_A_TAP = 32  # Pools do not vectorize as products do.
@@ -51,7 +51,6 @@ def _unknown(node: ir.Node, shape: Shape) -> int:
     raise Unproven
 
 
-_RUNTIME = "com.microsoft"
 _COUNTERS: dict[tuple[str, str], Callable[[ir.Node, Shape], int]] = {
     **{("", op): _conv for op in ("Conv", "ConvInteger", "DeformConv")},
     ("", "QLinearConv"): partial(_conv, weight=3),
@@ -61,10 +60,16 @@ _COUNTERS: dict[tuple[str, str], Callable[[ir.Node, Shape], int]] = {
     **{("", op): _recurrent for op in ("LSTM", "GRU", "RNN")},
     ("", "Einsum"): _einsum,
     ("", "Attention"): _attention,
-    **{(_RUNTIME, op): _rows_times_weight for op in ("MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat")},
-    (_RUNTIME, "DynamicQuantizeLSTM"): _recurrent,
-    **{(_RUNTIME, op): _unknown for op in ("FusedConv", "FusedGemm", "FusedMatMul", "QGemm")},
-    **{(_RUNTIME, op): _unknown for op in ("Attention", "QAttention", "MultiHeadAttention", "GroupQueryAttention")},
+    **{
+        (RUNTIME_DOMAIN, op): _rows_times_weight
+        for op in ("MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat")
+    },
+    (RUNTIME_DOMAIN, "DynamicQuantizeLSTM"): _recurrent,
+    **{(RUNTIME_DOMAIN, op): _unknown for op in ("FusedConv", "FusedGemm", "FusedMatMul", "QGemm")},
+    **{
+        (RUNTIME_DOMAIN, op): _unknown
+        for op in ("Attention", "QAttention", "MultiHeadAttention", "GroupQueryAttention")
+    },
 }
 
 

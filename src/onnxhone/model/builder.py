@@ -1,17 +1,19 @@
 """Adding nodes and constants to a graph, under names that are unique in the whole model."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxhone.model.graph import all_graphs, all_nodes, all_values
+from onnxhone.model.graph import all_graphs, all_nodes, all_values, origins, set_origins
+from onnxhone.model.operands import Unproven
 from onnxhone.model.tensors import Array, store
 
 Operand = ir.Value | Array | np.generic | None
 _AXES_AS_INPUT = {"ReduceSum": 13, "Squeeze": 13, "Unsqueeze": 13}  # The other reductions: 18.
+_SPLIT_AS_INPUT = 13
 _LONGEST_HINT = 80  # TensorFlow Lite joins the names of all that it fused, and each use of a name is stored.
 
 
@@ -48,11 +50,28 @@ class Builder:
 
     def __init__(self, graph: ir.Graph, names: Names, anchor: ir.Node | None = None, prefix: str = "") -> None:
         self.graph, self.names, self.anchor, self.prefix = graph, names, anchor, prefix
+        self._made: list[ir.Node] = []
 
     @staticmethod
     def before(node: ir.Node, names: Names) -> "Builder":
         assert node.graph is not None
         return Builder(node.graph, names, node)
+
+    def stand_in(self, make: Callable[[], ir.Value]) -> bool:
+        """Give the anchor's first output, with its name, to what `make` builds. False if that raises `Unproven`."""
+        assert self.anchor is not None
+        old, self._made = self.anchor.outputs[0], []
+        try:
+            new = make()
+        except Unproven:
+            self.graph.remove(self._made, safe=True)
+            return False
+        for node in self._made:
+            set_origins(node, origins(self.anchor))
+        new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        self.graph.remove(self.anchor, safe=True)
+        return True
 
     def _name(self, hint: str) -> str:
         return self.names.fresh((self.prefix + hint)[-_LONGEST_HINT:])
@@ -82,11 +101,17 @@ class Builder:
             self.graph.append(node)
         else:
             self.graph.insert_before(self.anchor, node)
+        self._made.append(node)
         return node
 
     def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         """Insert a node with one output, and return that."""
         return self.node(op_type, *inputs, **attributes).outputs[0]
+
+    def split_at_opset(self, data: ir.Value, axis: int, sizes: Sequence[int], opset: int) -> Sequence[ir.Value]:
+        if opset >= _SPLIT_AS_INPUT:
+            return self.node("Split", data, np.array(sizes, np.int64), outputs=len(sizes), axis=axis).outputs
+        return self.node("Split", data, outputs=len(sizes), axis=axis, split=list(sizes)).outputs
 
     def with_axes(self, op_type: str, data: ir.Value, axes: Sequence[int], opset: int, **attributes: Any) -> ir.Value:
         """A Squeeze, Unsqueeze or reduction, with its axes in the form that the opset wants."""

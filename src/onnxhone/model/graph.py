@@ -7,6 +7,8 @@ import onnx_ir as ir
 
 from onnxhone.model.tensors import Array
 
+RUNTIME_DOMAIN = "com.microsoft"  # ONNX Runtime's own operators.
+
 _ORIGINS = "origins"
 _BODIES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 

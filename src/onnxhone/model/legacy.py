@@ -1,14 +1,14 @@
 """Operators and attributes that ONNX has dropped and ONNX Runtime still runs, rewritten as standard ones."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxhone.model.builder import Builder, Names
-from onnxhone.model.graph import all_nodes, attribute, operand, origins, set_origins
+from onnxhone.model.graph import all_nodes, attribute, operand
 from onnxhone.model.kernels import TO_THE_END
 from onnxhone.model.operands import Unproven, arg, tensor_of
 
@@ -108,19 +108,10 @@ def legacy_nodes(model: ir.Model) -> list[ir.Node]:
     ]
 
 
-def modernize(model: ir.Model) -> int:
-    """Rewrite them in place, and say how many there were. The model's opset must be 7 or later, to broadcast."""
-    found, done = legacy_nodes(model), 0
-    names = Names(model.graph) if found else None
-    for node in found:
-        assert names is not None and node.graph is not None
-        with suppress(Unproven):
-            before, old = set(node.graph), node.outputs[0]
-            new = _REWRITES[node.op_type][1](node, Builder.before(node, names))
-            for added in set(node.graph) - before:
-                set_origins(added, origins(node))
-            new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-            node.graph.remove(node, safe=True)
-            done += 1
-    return done
+def modernize(model: ir.Model) -> None:
+    """Rewrite them in place. The model's opset must be 7 or later, to broadcast."""
+    if found := legacy_nodes(model):
+        names = Names(model.graph)
+        for node in found:
+            build = Builder.before(node, names)
+            build.stand_in(partial(_REWRITES[node.op_type][1], node, build))

@@ -1,8 +1,10 @@
 """What a user should know about a variant beyond its figures."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from onnxhone.pipeline.results import VariantResult
+from onnxhone.precision.leftovers import Leftover
 from onnxhone.precision.plan import FP32
 from onnxhone.precision.planner import Quantized
 
@@ -11,11 +13,26 @@ INTEGER_KERNELS = (
     *("DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulNBits"),
 )
 _SLOWER, _NO_FASTER, _SMALLER = 0.95, 1.03, 0.9
+_NOTABLE_SHARE, _MOST_REASONS = 0.05, 3
+
+
+def _account_of(wide: Sequence[Leftover]) -> str:
+    parts = []
+    for leftover in wide[:_MOST_REASONS]:
+        if leftover.share >= 0.005:
+            others = f" and {leftover.tensors - 1} more" * (leftover.tensors > 1)
+            parts.append(f"{leftover.share:.0%} in {leftover.largest!r}{others} ({leftover.reason})")
+    return f"{sum(leftover.share for leftover in wide):.0%} of the weights stay wide: {', '.join(parts)}"
 
 
 def notes_on(result: VariantResult, quantized: Quantized | None, stale: Path | None) -> list[str]:
     notes = []
-    if quantized is not None and all(layer.form == FP32 for layer in quantized.plan.layers.values()):
+    wide = quantized.leftovers if quantized else ()
+    if (
+        quantized is not None
+        and quantized.plan.layers
+        and all(layer.form == FP32 for layer in quantized.plan.layers.values())
+    ):
         notes.append("every layer stayed in fp32")
     elif result.variant == "fp16":
         notes.append("for size on CPUs, which compute it in fp32, and for speed on GPUs")
@@ -23,6 +40,8 @@ def notes_on(result: VariantResult, quantized: Quantized | None, stale: Path | N
         notes.append("smaller, but no faster on this CPU")
     if result.speedup is not None and result.speedup < _SLOWER:
         notes.append(f"{'smaller, but ' * (result.size < _SMALLER)}slower on this CPU")
+    if sum(leftover.share for leftover in wide) > _NOTABLE_SHARE:
+        notes.append(_account_of(wide))
     if quantized is not None and quantized.cut_short:
         notes.append("the search was cut short by --time-limit")
     notes += [note for found in result.measurements for note in found.notes]

@@ -13,6 +13,7 @@ from onnxhone.targets.costs import Costs
 
 _ASSUMED_EXTENT = 8  # Of a dynamic dimension that no sample has sized.
 _COPYING_A_RUN = 5.0  # Nanoseconds.
+_READING_ROWS = ("EmbedLayerNormalization", "Slice")
 _REGISTER = 16  # Channels that an integer kernel handles at once.
 
 
@@ -36,7 +37,7 @@ def stored_bytes(layer: Layer, form: Form) -> float:
 
 def layer_time(layer: Layer, form: Form, costs: Costs, statistics: Statistics) -> float:
     """Nanoseconds, without the conversions around a static convolution."""
-    if layer.kind == "lookup" or is_op(layer.node, "Slice"):
+    if layer.kind == "lookup" or layer.node.op_type in _READING_ROWS or layer.is_view or len(layer.node.inputs) < 2:
         return 0
     inputs, weight = size_of(layer.node.inputs[layer.weight.slot == 0], statistics), layer.weight
     weights = sum(each.tensor.size for each in layer.weights)

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxhone.model.graph import (
+    RUNTIME_DOMAIN,
     all_nodes,
     attribute,
     constant,
@@ -19,6 +21,7 @@ from onnxhone.model.graph import (
     producer,
     sole_reader,
 )
+from onnxhone.model.operands import Unproven, arg, tensor_of
 from onnxhone.model.tensors import Array
 
 # conv, product and recurrent layers have integer kernels; a lookup reads only some rows; the rest only store weights.
@@ -26,6 +29,18 @@ Kind = Literal["conv", "product", "recurrent", "lookup", "stored"]
 
 _NARROWEST_TABLE = 4
 _SMALLEST_SLICED_TABLE = 16384
+_VIEWS = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
+# The weights of ONNX Runtime's own operators: each slot, with the axes of its channels.
+_RUNTIME_WEIGHTS: dict[str, dict[int, tuple[int, ...]]] = {
+    **{op: {1: (1,)} for op in ("Attention", "DecoderMaskedSelfAttention", "PackedAttention")},
+    **{op: {1: (0,)} for op in ("Conv", "FusedConv", "NhwcConv", "NhwcFusedConv")},
+    "ConvTransposeWithDynamicPads": {1: (1,)},
+    "DecoderAttention": {2: (1,), 3: (1,)},
+    "EmbedLayerNormalization": {2: (0,), 3: (0,), 4: (0,)},
+    "LongformerAttention": {1: (1,), 4: (1,)},
+    "MoE": {2: (0, 1), 4: (0, 1), 6: (0, 1)},
+}
 
 
 @dataclass(frozen=True)
@@ -107,6 +122,11 @@ class Layer:
         return np.reshape(
             matrix.reshape(self.groups, -1, matrix.shape[1]) * self.per_weight(factors)[:, None], matrix.shape
         )
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it only hands its weight on, to be computed with elsewhere."""
+        return is_op(self.node, *_VIEWS)
 
     @property
     def is_depthwise(self) -> bool:
@@ -211,6 +231,43 @@ def _slice(node: ir.Node) -> Layer | None:
     return layer if layer and layer.weight.tensor.size >= _SMALLEST_SLICED_TABLE and layer.weight.depth >= 64 else None
 
 
+def einsum_terms(node: ir.Node) -> tuple[int, list[str], list[str], list[str]]:
+    """Of an Einsum of data and a constant: the constant's slot, and the axes of the data, of it and of the result."""
+    operands, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
+    terms, slot = operands.split(","), int(constant_tensor(operand(node, 1)) is not None)
+    if len(terms) != 2 or "..." in terms[slot] or len(terms[slot]) != len(tensor_of(operand(node, slot)).shape):
+        raise Unproven
+    data, shape = terms[1 - slot], arg(node, 1 - slot).shape
+    if not arrow:
+        result = "..." * ("..." in data) + "".join(
+            sorted(c for c in operands if c.isalpha() and operands.count(c) == 1)
+        )
+    if "..." in data and shape is None:
+        raise Unproven
+    unnamed = "0123456789"[: len(shape or ()) - len(data.replace("...", ""))] if "..." in data else ""
+    axes = [list(term.replace("...", unnamed)) for term in (data, terms[slot], result)]
+    if any(len(set(term)) < len(term) for term in axes):
+        raise Unproven
+    return slot, axes[0], axes[1], axes[2]
+
+
+def _einsum(node: ir.Node) -> Layer | None:
+    with suppress(Unproven):
+        slot, _, axes, result = einsum_terms(node)
+        kept = [index for index, axis in enumerate(axes) if axis in result]
+        weight = _weight(node, slot, *kept) if 0 < len(kept) < len(axes) else None
+        return Layer(node, "stored", (weight,)) if weight else None
+    return None
+
+
+def _fused(node: ir.Node) -> Layer | None:
+    if node.op_type in ("FusedGemm", "FusedMatMul"):
+        return _stored(node, 1, -2 if attribute(node, "transB") else -1)
+    slots = _RUNTIME_WEIGHTS.get(node.op_type, {}).items()
+    weights = tuple(weight for slot, axes in slots if (weight := _weight(node, slot, *axes)))
+    return Layer(node, "stored", weights) if weights else None
+
+
 _READERS: dict[str, Callable[[ir.Node], Layer | None]] = {
     "Conv": _conv,
     "ConvTranspose": lambda node: _stored(node, 1, 1),
@@ -221,12 +278,42 @@ _READERS: dict[str, Callable[[ir.Node], Layer | None]] = {
     "RNN": _recurrent,
     "Gather": _gather,
     "Slice": _slice,
+    "Einsum": _einsum,
 }
+
+
+def _layer(node: ir.Node) -> Layer | None:
+    if node.domain.startswith(RUNTIME_DOMAIN):
+        return _fused(node)
+    return _READERS[node.op_type](node) if is_op(node, *_READERS) else None
+
+
+def _other_reader(node: ir.Node, layers: dict[ir.Node, Layer], weights: dict[ir.Value, Weight]) -> Layer | None:
+    """A node that would keep a layer's weight in float beside its narrow copy, or a view that hides it from one."""
+    slot = next((slot for slot, value in enumerate(node.inputs) if value in weights), None)
+    is_view = is_op(node, *_VIEWS) and constant_tensor(node.inputs[0]) is not None
+    if slot is None and not is_view:
+        return None
+    readers = node.outputs[0].consumers()
+    if slot is None:
+        axis = attribute(node, "perm", [-1])[0] if is_op(node, "Transpose") else 0
+        return _stored(node, 0, axis) if any(is_op(reader, *_READERS) for reader in readers) else None
+    weight = weights[arg(node, slot)]
+    seen_through = is_view and all(
+        reader in layers and any(other.source is weight.source for other in layers[reader].weights)
+        for reader in readers
+    )
+    if (seen_through and not node.outputs[0].is_graph_output()) or is_op(node, "Shape", "Size"):
+        return None
+    return Layer(node, "stored", (replace(weight, slot=slot),))
 
 
 def find_layers(model: ir.Model) -> dict[str, Layer]:
     """The weighted layers of every scope, by key."""
-    found = (_READERS[node.op_type](node) for node in all_nodes(model.graph) if is_op(node, *_READERS))
+    nodes = list(all_nodes(model.graph))
+    layers = {node: layer for node in nodes if (layer := _layer(node))}
+    weights = {weight.source: weight for layer in layers.values() for weight in layer.weights}
+    found = (layers.get(node) or _other_reader(node, layers, weights) for node in nodes)
     return {layer.key: layer for layer in found if layer is not None}
 
 

@@ -24,6 +24,9 @@ from onnxhone.precision.costs import layer_time
 from onnxhone.precision.explain import check_forms, describe
 from onnxhone.precision.forms.apply import apply_forms
 from onnxhone.precision.layers import Layer, find_layers, key_of
+from onnxhone.precision.learned import fake_quantizers
+from onnxhone.precision.leftovers import Leftover, leftovers
+from onnxhone.precision.lowering import lowered, unfused
 from onnxhone.precision.plan import (
     DYNAMIC,
     FP16,
@@ -42,6 +45,7 @@ from onnxhone.precision.replay import fitted, hashes_of
 from onnxhone.precision.search import Evidence, Search
 from onnxhone.precision.selection import Selection
 from onnxhone.precision.statistics import Statistics
+from onnxhone.precision.unfusing import UNFUSINGS
 from onnxhone.precision.units import FIRST_OPSETS, INTEGER_FORMS, Ladders, Unit, half_units, kernel_form, layer_units
 from onnxhone.precision.weights import WeightStore
 from onnxhone.samples.feeds import Sample
@@ -79,18 +83,21 @@ class Quantized:
     plan: Plan
     calibrated_on: int
     cut_short: bool = False
+    leftovers: Sequence[Leftover] = ()
 
 
 def has_wide_weights(model: ir.Model) -> bool:
     """Whether any layer has float weights left to narrow."""
-    return bool(find_layers(model))
+    return bool(find_layers(model) or fake_quantizers(model))
 
 
 def opset_needed(model: ir.Model, variant: str, has_data: bool, target: Target = TARGETS["ort"]) -> tuple[int, str]:
     """The lowest opset for the variant's forms, and the operator that asks for it."""
-    forms = {kernel_form(variant, layer.kind, target) for layer in find_layers(model).values()}
+    layers = find_layers(unfused(model, variant))
+    forms = {kernel_form(variant, layer.kind, target) for layer in layers.values()}
     needs = [need for form, need in FIRST_OPSETS.items() if form in forms and (has_data or form != STATIC)]
     needs += [FIRST_OPSETS[STATIC]] * (target.dequantizes_weights and variant in INTEGER_FORMS)
+    needs += [FIRST_OPSETS[STATIC]] * bool(INTEGER_FORMS.get(variant) and fake_quantizers(model))
     return max(needs, default=(7, "Mul with broadcasting"))
 
 
@@ -110,7 +117,16 @@ class _Planner:
         self.is_half = request.variant == "fp16"
         self.settings = request.settings if request.plan is None else request.plan.settings
         self.statistics, self.reference = Statistics(), Reference([], [])
-        self.layers = find_layers(model)
+        self.model = lowered(model, request.variant, request.target, self.settings, self._is_fixed)
+        self.layers = find_layers(self.model)
+
+    def _is_fixed(self, node: ir.Node) -> bool:
+        """A plan lists a node under its own type only if that was not taken apart."""
+        if self.request.plan is None:
+            return self.request.selection.objection(node) is not None
+        entry = self.request.plan.layers.get(key_of(node))
+        is_whole = entry is not None and entry.op == node.op_type and (node.domain, node.op_type) in UNFUSINGS
+        return is_whole or (entry is not None and entry.pinned)
 
     def run(self) -> Quantized:
         request = self.request
@@ -118,13 +134,17 @@ class _Planner:
             self._calibrate()
         if request.plan is not None:
             check_forms(request.plan, self.model, self.layers, self.statistics, request.target)
-            return Quantized(self._write(request.plan.forms), request.plan, len(self.reference.samples))
+            return self._result(request.plan)
         choice, search = self._choose()
         plan = Plan(request.variant, request.target.name, self.hash, self.settings)
         plan = describe(
             plan, self.model, choice, self.choosers[0].fastest(), search.measured if search else {}, request.selection
         )
-        return Quantized(self._write(plan.forms), plan, len(self.reference.samples), bool(search and search.cut_short))
+        return self._result(plan, bool(search and search.cut_short))
+
+    def _result(self, plan: Plan, cut_short: bool = False) -> Quantized:
+        wide = leftovers(self.model, self.layers, plan)
+        return Quantized(self._write(plan.forms), plan, len(self.reference.samples), cut_short, wide)
 
     def _budget(self, layers: dict[str, Layer], statistics: Statistics) -> Budget:
         costs = self.request.target.costs[0]
@@ -251,6 +271,8 @@ class _Planner:
         else:
             choice = {unit: _cautious(unit, form) for unit, form in self.choosers[0].fastest().items()}
             choice |= {} if request.samples else dict.fromkeys(_slightest(choice), FP16_WEIGHTS)
+        if self.is_half and search is not None:
+            choice = self._with_half_weights(choice)
         if self.is_half:
             forms = forms_of(choice)
             half = {node for node in all_nodes(self.model.graph) if forms.get(key_of(node)) == FP16}
@@ -258,27 +280,38 @@ class _Planner:
             choice |= {unit: FP32 for unit in choice if islands.issuperset(unit.nodes)}
         return choice, search
 
+    def _with_half_weights(self, choice: Choice) -> Choice:
+        """A pole near the output, as in the Atan of a quotient, turns any rounding into a few large errors.
+
+        That rules out all but exact answers, and is no reason to give up the size while the agreement holds.
+        """
+        smaller = {unit: FP16_WEIGHTS for unit, form in choice.items() if form == FP32 and FP16_WEIGHTS in unit.ladder}
+        lenient = self._search(self.grids, _MARGIN * (1 - self.request.min_agreement))
+        return (
+            choice | smaller if smaller and lenient.confirm(choice | smaller).loss <= lenient.allowed_loss else choice
+        )
+
+    @cached_property
+    def _evidence(self) -> Evidence:
+        return Evidence(self.reference, self.request.roles, self.statistics, self.request.padded())
+
+    def _search(self, grids: Grids, *allowance: float) -> Search:
+        budget = self._budget(self.layers, self.statistics)
+        return Search(self.model, self.layers, partial(self._for_trial, grids), self._evidence, budget, *allowance)
+
     def _search_with_best_ranges(self) -> Search:
         """Clipping rare extremes helps some models and harms others, so it is tried where the first plan fails."""
         request, fastest = self.request, self.choosers[0].fastest()
-        evidence = Evidence(self.reference, request.roles, self.statistics, request.padded())
-        budget = self._budget(self.layers, self.statistics)
-
-        def search_with(grids: Grids) -> Search:
-            return Search(
-                self.model, self.layers, partial(self._for_trial, grids), evidence, budget, *self._allowance()
-            )
-
-        search = search_with(self.grids)
+        search = self._search(self.grids, *self._allowance())
         has_ranges = any(form.name == STATIC.name for form in fastest.values())
         if (
             request.may_clip
             and has_ranges
             and search.confirm(fastest).loss > search.allowed_loss
-            and not budget.is_late
+            and not search.budget.is_late
         ):
             clipped = Grids(self.model, self.statistics, "mse")
-            rival = search_with(clipped)
+            rival = self._search(clipped, *self._allowance())
             if rival.confirm(fastest).error < _CLEARLY_BETTER * search.confirm(fastest).error:
                 search, self.grids, self.settings = rival, clipped, replace(self.settings, calibration="mse")
         return search

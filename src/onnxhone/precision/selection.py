@@ -9,9 +9,10 @@ import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.graph import all_nodes, origins
+from onnxhone.precision.unfusing import UNFUSINGS
 
 # A layer that simplifying turned into another operator still answers to the type that the user saw.
-_CARRIED_TYPES = ("matmul", "gemm", "conv", "convtranspose")
+_CARRIED_TYPES = ("matmul", "gemm", "conv", "convtranspose", *(op_type.lower() for _, op_type in UNFUSINGS))
 
 
 @dataclass(frozen=True)

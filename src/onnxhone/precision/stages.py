@@ -106,7 +106,7 @@ def split(model: ir.Model, layers: dict[str, Layer], watched: Collection[str] = 
         for value in (*stage.graph.inputs, *stage.graph.outputs):
             if name_of(value) in map(name_of, graph.outputs):
                 value.shape = None  # A declared shape may be wrong, and an input's is enforced.
-        keys = frozenset(key_of(inner) for node in nodes[start:end] for inner in _within(node))
+        keys = frozenset(key_of(inner) for node in part for inner in _within(node))
         stages.append(Stage(stage, keys, frozenset(map(name_of, later))))
         later |= dict.fromkeys(inputs)
     return stages[::-1]

@@ -82,7 +82,7 @@ class Ladders:
     def _integer(self, layer: Layer, tied: bool) -> tuple[list[Form], str]:
         form = self.integer_form(layer)
         if form is None:
-            lacks_kernel = INTEGER_FORMS[self.variant] and layer.kind != "lookup"
+            lacks_kernel = INTEGER_FORMS[self.variant] and layer.kind != "lookup" and not layer.is_view
             return (
                 [],
                 f"{self.variant} has no integer kernel for this {layer.node.op_type} here" if lacks_kernel else "",
@@ -139,7 +139,7 @@ def layer_units(layers: dict[str, Layer], ladders: Ladders, selection: Selection
             else:
                 free.append(layer)
         if free:
-            free.sort(key=lambda layer: layer.kind == "lookup")
+            free.sort(key=lambda layer: (layer.is_view, layer.kind == "lookup", layer.kind == "stored"))
             own = {layer.key: ladders.of(layer, tied=len(group) > 1) for layer in free}
             ladder, reason = own[free[0].key]
             others = {key: forms for key, (forms, _) in own.items()}
@@ -157,7 +157,9 @@ def half_units(
     def unit(*nodes: ir.Node) -> Unit:
         objection = next(filter(None, map(selection.objection, nodes)), None)
         reason = objection or next((wide[node] for node in nodes if node in wide), "")
-        narrow = key_of(nodes[0]) in layers and not objection and (not reason or half_safety.weights_fit(nodes[0]))
+        narrow = key_of(nodes[0]) in layers and not objection
+        narrow = narrow and ((nodes[0] in able and not reason) or half_safety.weights_fit(nodes[0]))
+        reason = reason or ("" if nodes[0] in able else f"{nodes[0].op_type} is not known to be safe in fp16")
         reason = reason or ("" if target.computes_half else f"{target.name} computes in fp32")
         return Unit(nodes, (*([] if reason else [FP16]), *([FP16_WEIGHTS] if narrow else []), FP32), reason)
 
@@ -165,4 +167,5 @@ def half_units(
         return [unit(layer.node) for layer in layers.values()]
     # A mask is half all the way or not at all: its fp32 value would become an infinity at the Cast.
     masking = dict.fromkeys(node for node in masks if node in able)
-    return [*(unit(node) for node in able if node not in masking), *([unit(*masking)] if masking else [])]
+    alone = (node for node in able | dict.fromkeys(layer.node for layer in layers.values()) if node not in masking)
+    return [*map(unit, alone), *([unit(*masking)] if masking else [])]

@@ -19,18 +19,17 @@ from onnxhone.simplify.matching import use_count
 
 FOLDING_SECONDS = 60.0
 _NODE_BYTES = 64  # What the file saves on the node that a constant replaces.
-_SPLIT_AS_INPUT = 13
 
 
 class Budget:
-    """How many bytes new constants may add to the file: a little each time, and a little in all."""
+    """How many bytes new constants may add to the file: a little each time, and a fiftieth of it in all."""
 
     def __init__(self, model: ir.Model, largest: int | None) -> None:
         weights = weight_bytes(model.graph)
         self._largest = largest
         # A power of two, so that simplifying the result again draws the same line.
         self._each = max(2048, 1 << (weights // 256).bit_length())
-        self._left = 16384 + weights // 20
+        self._left = (weights + _NODE_BYTES * sum(1 for _ in all_nodes(model.graph))) // 50
         self._seconds = 0.0
 
     @contextmanager
@@ -113,9 +112,7 @@ class Rewriter(Builder):
         return self.op("Reshape", data, np.array(target, np.int64))
 
     def split(self, data: ir.Value, axis: int, sizes: Sequence[int]) -> Sequence[ir.Value]:
-        if self.opset >= _SPLIT_AS_INPUT:
-            return self.node("Split", data, np.array(sizes, np.int64), outputs=len(sizes), axis=axis).outputs
-        return self.node("Split", data, outputs=len(sizes), axis=axis, split=list(sizes)).outputs
+        return self.split_at_opset(data, axis, sizes, self.opset)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Also replace an output of one of `later_readers`, if the rule succeeds."""

@@ -51,7 +51,7 @@ def groups() -> dict[str, tuple[str, ...]]:
         "graph_fusion": tuple(name for group, names in families.items() if group not in plain for name in names),
         "dead_node_elimination": (DEAD_NODES, *families["no_ops"]),
         "subexpression_elimination": families["duplicates"],
-        "weight_tying": (EQUAL_CONSTANTS,),
+        "weight_tying": (EQUAL_CONSTANTS, "tie_transposed_weights"),
         **{name: (name,) for name in (*RULES, *STEPS)},
     }
 

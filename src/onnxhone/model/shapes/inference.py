@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 import onnx
 import onnx_ir as ir
 
-from onnxhone.model.graph import all_graphs, all_nodes, attribute, is_op, subgraphs
+from onnxhone.model.graph import RUNTIME_DOMAIN, all_graphs, all_nodes, attribute, is_op, subgraphs
 from onnxhone.model.operands import Unproven, axis_in
 from onnxhone.model.shapes.contents import CONTENTS
 from onnxhone.model.shapes.dims import Dim, Dims, Symbols, symbol
 from onnxhone.model.shapes.facts import MAX_CONTENT, WITH_CONTENT, Facts, Knowledge
 from onnxhone.model.shapes.fallback import infer_with_onnx, schema_of
+from onnxhone.model.shapes.fused import FUSED_SHAPES
 from onnxhone.model.shapes.operators import infer_common
 
 Visit = Callable[[ir.Graph], None]
@@ -83,11 +85,11 @@ class Inference(Knowledge):
     def _outputs(self, node: ir.Node, visit: Visit) -> list[Facts]:
         if bodies := list(subgraphs(node)):
             return self._control_flow(node, bodies, visit)
-        if not node.domain and self.opset >= OLDEST_OPSET:
-            try:
+        with suppress(*_ILL_FORMED):
+            if not node.domain and self.opset >= OLDEST_OPSET:
                 return infer_common(node, self)
-            except _ILL_FORMED:
-                pass
+            if node.domain == RUNTIME_DOMAIN and node.op_type in FUSED_SHAPES:
+                return FUSED_SHAPES[node.op_type](node, self)
         schema = self._schema(node)
         found = [] if schema is None else infer_with_onnx(node, schema, self)
         if found or schema is None or not node.inputs or node.inputs[0] is None:

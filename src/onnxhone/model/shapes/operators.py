@@ -30,7 +30,8 @@ REDUCTIONS = _names(
 )
 _SHAPE_KEEPING = POINTWISE | _names(
     "BatchNormalization CastLike CumSum Dropout GroupNormalization Hardmax Identity InstanceNormalization "
-    "LayerNormalization LogSoftmax LpNormalization LRN PRelu ScatterElements ScatterND Softmax Trilu"
+    "LayerNormalization LogSoftmax LpNormalization LRN PRelu ScatterElements ScatterND SimplifiedLayerNormalization "
+    "Softmax Trilu"
 )
 _TYPES = {op: ir.TensorType(dtype) for dtype, ops in (
     (ir.DataType.BOOL, (*COMPARISONS, "IsInf", "IsNaN")), (ir.DataType.INT64, ("Shape", "Size"))
@@ -59,7 +60,7 @@ def _matmul(node: ir.Node, known: Knowledge) -> Dims:
     return known.symbols.broadcast_shapes(left[:-2], right[:-2]) + left[-2:-1] + columns
 
 
-def _gemm(node: ir.Node, known: Knowledge) -> Dims:
+def gemm_shape(node: ir.Node, known: Knowledge) -> Dims:
     left, right = known.dims(node.inputs[0]), known.dims(node.inputs[1])
     return left[1 if attribute(node, "transA", 0) else 0], right[0 if attribute(node, "transB", 0) else 1]
 
@@ -84,7 +85,7 @@ def _windows(node: ir.Node, sizes: Dims, kernel: Dims, known: Knowledge) -> Dims
     return tuple(counts)
 
 
-def _conv(node: ir.Node, known: Knowledge) -> Dims:
+def conv_shape(node: ir.Node, known: Knowledge) -> Dims:
     weight = known.dims(node.inputs[1])
     dims = known.about(node.inputs[0]).dims or tuple(known.symbols.fresh() for _ in weight)
     return (dims[0], weight[0], *_windows(node, dims[2:], weight[2:], known))
@@ -158,8 +159,8 @@ _SHAPES: dict[str, Callable[[ir.Node, Knowledge], Dims | None]] = {
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), _global_pool),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     "ConstantOfShape": lambda node, known: tuple(map(known.size, known.entries(node.inputs[0]))),
-    "Conv": _conv,
-    "Gemm": _gemm,
+    "Conv": conv_shape,
+    "Gemm": gemm_shape,
     "MatMul": _matmul,
     "Range": _range,
     "Shape": lambda node, known: (len(shape_part(node, known)),),

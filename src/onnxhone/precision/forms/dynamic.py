@@ -4,10 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxhone.model.builder import Operand
+from onnxhone.model.graph import RUNTIME_DOMAIN
 from onnxhone.model.tensors import Array
 from onnxhone.precision.forms.editing import take_over
 from onnxhone.precision.forms.emitter import Emitter
-from onnxhone.precision.forms.storage import RUNTIME_DOMAIN
 from onnxhone.precision.layers import Layer
 
 _SMALLEST_ROW = np.float32(1e-12)

@@ -83,6 +83,11 @@ def _cast(emit: Emitter, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     return value if value.dtype == dtype else emit.once(("cast", value, dtype), convert)
 
 
+def stores_in_half(tensor: ir.TensorProtocol) -> bool:
+    """Whether fp16-weights narrows this constant of a layer."""
+    return len(tensor.shape) > 1 or tensor.nbytes >= INLINE_BYTES
+
+
 def write_half(emit: Emitter) -> None:
     forms = {node: emit.forms.get(key_of(node)) for node in all_nodes(emit.model.graph)}
     if not {FP16, FP16_WEIGHTS} & set(forms.values()):
@@ -96,7 +101,7 @@ def write_half(emit: Emitter) -> None:
             if value is None or value not in was_float:
                 continue
             tensor = constant_tensor(value)
-            if form == FP16_WEIGHTS and tensor is not None and (len(tensor.shape) > 1 or tensor.nbytes >= INLINE_BYTES):
+            if form == FP16_WEIGHTS and tensor is not None and stores_in_half(tensor):
                 value = _cast(emit, value, HALF)
             if not is_op(node, "Shape", "Size") or constant_tensor(value) is not None:
                 node.replace_input_with(slot, _cast(emit, value, HALF if slot in inputs else FLOAT))

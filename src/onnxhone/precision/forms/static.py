@@ -228,7 +228,7 @@ class _Placement:
                 is_op(node, *_REQUANTIZED_AT_LOAD)
                 and node not in self.layers
                 and _follows_dequantize(node)
-                and _precedes_quantize(node)
+                and precedes_quantize(node.outputs[0])
             ):
                 result = node.outputs[0]
                 shield = self.emit.after(result).node(
@@ -250,11 +250,10 @@ def _follows_dequantize(node: ir.Node) -> bool:
     return source is not None and (source.op_type == "DequantizeLinear" or _follows_dequantize(source))
 
 
-def _precedes_quantize(node: ir.Node) -> bool:
-    readers = node.outputs[0].consumers()
+def precedes_quantize(value: ir.Value) -> bool:
     return any(
-        is_op(reader, "QuantizeLinear") or (is_op(reader, *_TRANSPARENT) and _precedes_quantize(reader))
-        for reader in readers
+        is_op(reader, "QuantizeLinear") or (is_op(reader, *_TRANSPARENT) and precedes_quantize(reader.outputs[0]))
+        for reader in value.consumers()
     )
 
 

@@ -4,13 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxhone.model.builder import Builder
-from onnxhone.model.graph import name_of
+from onnxhone.model.graph import RUNTIME_DOMAIN, name_of
 from onnxhone.precision.forms.editing import set_bias, set_operand, take_over
 from onnxhone.precision.forms.emitter import Emitter
 from onnxhone.precision.layers import Layer, Weight
 from onnxhone.precision.weights import Rounded
 
-RUNTIME_DOMAIN = "com.microsoft"
 PER_AXIS_OPSET = 13
 _INTEGER_ACTIVATIONS = 4  # MatMulNBits's accuracy level; the others are several times slower.
 _NIBBLES = np.stack([np.arange(256) % 16 - 8, np.arange(256) // 16 - 8], axis=1).astype(np.float32)
