@@ -1,19 +1,18 @@
 """Where a model's name points: a local file, or one on the Hugging Face hub."""
 
 import os
+import re
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
+from typing import NamedTuple
+from urllib.parse import unquote
 
 from onnxhone.errors import OnnxhoneError
-
-if TYPE_CHECKING:
-    from huggingface_hub import HfUri
 
 SCHEME = "hf://"
 
 Location = str | os.PathLike[str]
 
-_SPELLING = "write it as hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE"
+_ADDRESS = re.compile(r"([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)")
 _SHARED_STORE_MARK = ".huggingface-shared-blobs"
 
 
@@ -21,32 +20,36 @@ def is_on_hub(location: Location) -> bool:
     return isinstance(location, str) and location.startswith(SCHEME)
 
 
-def _parsed(location: Location) -> "HfUri":
-    from huggingface_hub import parse_hf_uri
+class _Address(NamedTuple):
+    repository: str
+    revision: str | None
+    file: str
 
-    try:
-        uri = parse_hf_uri(str(location))
-    except ValueError as error:
-        raise OnnxhoneError(str(error).strip(), _SPELLING) from None
-    if uri.type != "model" or not uri.path_in_repo or ".." in PurePosixPath(uri.path_in_repo).parts:
-        raise OnnxhoneError(f"{location} names no file in a model's repository", _SPELLING)
-    return uri
+
+def _parsed(location: Location) -> _Address:
+    """huggingface_hub reads the same spelling, but only in versions that exporters' environments do not have yet."""
+    match = _ADDRESS.fullmatch(str(location).removeprefix(SCHEME))
+    if match is None or ".." in PurePosixPath(match[3]).parts:
+        raise OnnxhoneError(
+            f"{location} names no file", "write it as hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE"
+        )
+    return _Address(match[1], match[2] and unquote(match[2]), match[3])
 
 
 def without_revision(location: Location) -> str:
-    uri = _parsed(location)
-    return f"{SCHEME}{uri.id}/{uri.path_in_repo}"
+    repository, _, file = _parsed(location)
+    return f"{SCHEME}{repository}/{file}"
 
 
 def _download(location: Location, file: str | None = None) -> Path | None:
     """Fetch `file`, or else the model itself, from the model's repository. None if there is no such file."""
     from huggingface_hub import errors, hf_hub_download
 
-    uri = _parsed(location)
+    repository, revision, model = _parsed(location)
     try:
-        return Path(hf_hub_download(uri.id, file or uri.path_in_repo, revision=uri.revision))
+        return Path(hf_hub_download(repository, file or model, revision=revision))
     except errors.RevisionNotFoundError:
-        raise OnnxhoneError(f"{uri.id} has no revision {uri.revision!r}", "give a branch, a tag or a commit") from None
+        raise OnnxhoneError(f"{repository} has no revision {revision!r}", "give a branch, a tag or a commit") from None
     except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         if file is not None:
             return None
@@ -84,7 +87,7 @@ def local_path(location: Location) -> Path:
 def sibling(location: Location, name: str) -> Path | None:
     """The file of that relative name in the model's folder, if there is one."""
     if is_on_hub(location):
-        return _download(location, str(PurePosixPath(_parsed(location).path_in_repo).parent / name))
+        return _download(location, str(PurePosixPath(_parsed(location).file).parent / name))
     path = Path(location).parent / name
     return path if path.is_file() else None
 

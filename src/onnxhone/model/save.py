@@ -162,6 +162,8 @@ class Draft:
     def write(self, model: ir.Model, external_data: bool = False, sparse: bool = False) -> None:
         """Weights go to a data file on request, or when one file could not hold them."""
         proto, files = _outgoing(model, sparse)
+        for earlier in list(self._folder.iterdir()):
+            earlier.unlink()
         weight_bytes = sum(place(tensor)[2] for tensor in references(proto))
         with writing(self.destination), self.path.open("wb") as out:
             if weight_bytes and (external_data or weight_bytes + proto.ByteSize() > PROTOBUF_LIMIT):

@@ -82,6 +82,7 @@ class _Scratch(WeightFile):
             offset = handle.seek(-(-handle.seek(0, os.SEEK_END) // _ALIGNMENT) * _ALIGNMENT)
             handle.write(data)
             handle.flush()
+            self.size = handle.tell()
         return int(offset)
 
 

@@ -14,7 +14,7 @@ from onnxhone.model.opsets import inline_functions
 from onnxhone.model.shapes import Inference
 from onnxhone.samples.generated import input_shapes
 from onnxhone.simplify.constants import lift_constants
-from onnxhone.simplify.surgery import fix_input_shapes
+from onnxhone.simplify.surgery import declare_inputs
 
 _DYNAMIC_SIZE = 256  # Suits pictures and texts alike.
 _HEAVIEST = 10
@@ -72,11 +72,11 @@ def _multiply_adds(layers: Iterable[LayerWork]) -> int:
 
 
 def _size_inputs(model: ir.Model, given: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-    fix_input_shapes(model, given)
+    declare_inputs(model, given)
     try:
         shapes = input_shapes(model, _DYNAMIC_SIZE)
     except OnnxhoneError:  # An input declares no shape, which only leaves layers uncounted.
-        return dict(given)
+        shapes = dict(given)
     for value in model.graph.inputs:
         if name_of(value) in shapes:
             value.shape = ir.Shape(shapes[name_of(value)])

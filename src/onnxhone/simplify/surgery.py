@@ -6,13 +6,16 @@ import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError, unknown_name
 from onnxhone.model.builder import Builder, Names
-from onnxhone.model.graph import name_of
+from onnxhone.model.graph import all_nodes, name_of
 from onnxhone.model.opsets import inline_functions
+from onnxhone.model.shape_specs import DYNAMIC
 from onnxhone.model.shapes import Inference, infer_shapes
 from onnxhone.model.shapes.inference import is_placeholder
 from onnxhone.simplify.edits import remove_dead_nodes, remove_unread_initializers
 from onnxhone.simplify.matching import use_count
+from onnxhone.simplify.resizing import refit
 
+_Dim = int | ir.SymbolicDim
 _Type = ir.DataType
 DTYPES = {
     "fp16": _Type.FLOAT16,
@@ -26,36 +29,45 @@ DTYPES = {
 }
 
 
-def fix_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
-    """Give the inputs these shapes, and declare the output shapes that follow from them.
+def _requested(value: ir.Value, sizes: Sequence[int]) -> list[_Dim]:
+    """0 leaves an axis as it is declared, and so does -1 if it is dynamic already."""
+    name, declared = name_of(value), value.shape
+    if declared is not None and len(declared) != len(sizes):
+        raise OnnxhoneError(
+            f"the input {name!r} {declared} has {len(declared)} axes, not {len(sizes)}", "give a size for each axis"
+        )
+    dims: list[_Dim] = []
+    for axis, size in enumerate(sizes):
+        old = ir.SymbolicDim(None) if declared is None else declared[axis]
+        is_freed = size == DYNAMIC and isinstance(old, int) and old >= 0
+        dims.append(size if size > 0 else ir.SymbolicDim(f"{name}_{axis}") if is_freed else old)
+    return dims
 
-    A dimension's name is fixed wherever it occurs, so that an input which is not listed still fits the others.
-    """
-    if not shapes:
-        return
+
+def declare_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
+    """A dimension's name is fixed wherever it occurs, so that an input which is not listed still fits the others."""
     inputs = {name_of(value): value for value in model.graph.inputs}
     named: dict[str, set[int]] = {}
     for name, sizes in shapes.items():
         if name not in inputs:
             raise unknown_name("input", name, inputs)
-        declared = inputs[name].shape
-        if declared is not None and len(declared) != len(sizes):
-            raise OnnxhoneError(
-                f"the input {name!r} {declared} has {len(declared)} axes, not {len(sizes)}", "give a size for each axis"
-            )
-        for dim, size in zip(declared or (), sizes, strict=False):
-            if not isinstance(dim, int) and not is_placeholder(dim.value):
+        for dim, size in zip(inputs[name].shape or (), sizes, strict=False):
+            if size > 0 and not isinstance(dim, int) and not is_placeholder(dim.value):
                 named.setdefault(str(dim.value), set()).add(size)
     agreed = {name: min(sizes) for name, sizes in named.items() if len(sizes) == 1}
-    resized = False
     for name, value in inputs.items():
-        before = list(value.shape or ())
         if name in shapes:
-            value.shape = ir.Shape(shapes[name])
-            resized |= any(isinstance(a, int) and 0 <= a != b for a, b in zip(before, shapes[name], strict=False))
+            value.shape = ir.Shape(_requested(value, shapes[name]))
         elif value.shape is not None:
-            value.shape = ir.Shape([agreed.get(str(dim), dim) for dim in before])
-    declare_outputs(model, keep_sizes=not resized)
+            value.shape = ir.Shape([agreed.get(str(dim), dim) for dim in value.shape])
+
+
+def fix_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Give the inputs these shapes, fit the graph to them, and declare the output shapes that follow."""
+    if shapes:
+        before = model.clone()
+        declare_inputs(model, shapes)
+        declare_outputs(model, keep_sizes=not refit(model, before))
 
 
 def declare_outputs(model: ir.Model, keep_sizes: bool = True) -> None:
@@ -63,6 +75,7 @@ def declare_outputs(model: ir.Model, keep_sizes: bool = True) -> None:
     known = Inference(model)
     known.graph(model.graph)
     known.write()
+    axes = {str(dim) for value in model.graph.inputs for dim in value.shape or () if not isinstance(dim, int)}
     for value in model.graph.outputs:
         dims, declared = known.about(value).dims, value.shape
         if value.is_graph_input():
@@ -70,9 +83,23 @@ def declare_outputs(model: ir.Model, keep_sizes: bool = True) -> None:
         if dims is not None and (declared is None or len(declared) != len(dims)):
             declared = ir.Shape([None] * len(dims))
         if declared is not None:
-            stale = [None if isinstance(dim, int) and not keep_sizes else dim for dim in declared]
-            found = stale if dims is None else dims
-            value.shape = ir.Shape([a if isinstance(a, int) else b for a, b in zip(found, stale, strict=True)])
+            sizes: list[_Dim | str | None] = []
+            for found, old in zip(dims or [None] * len(declared), declared, strict=True):
+                if isinstance(found, int):
+                    sizes.append(found)
+                elif keep_sizes or not isinstance(old, int):
+                    sizes.append(old)
+                else:
+                    sizes.append(str(found) if found is not None and str(found) in axes else None)
+            value.shape = ir.Shape(sizes)
+
+
+def forget_shapes(model: ir.Model) -> None:
+    """Of the intermediates. Only its author knows those of a custom operator."""
+    for node in all_nodes(model.graph):
+        for value in node.outputs:
+            if not value.is_graph_output() and not node.domain:
+                value.type = value.shape = None
 
 
 def _locate(spec: str, values: Mapping[str, ir.Value]) -> tuple[ir.Value, ir.DataType | None]:
