@@ -1,6 +1,7 @@
 """Several variants of one model, with a report; or of all the models in a recipe."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from onnxhone.model.save import check_writable
 from onnxhone.pipeline.job import Job
 from onnxhone.pipeline.options import DEFAULT_VARIANTS, FilePath, Options, variant_names
 from onnxhone.pipeline.original import runtime_for
+from onnxhone.pipeline.outputs.claims import Claim, owner_name
+from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.pipeline.results import BuildResult
 from onnxhone.pipeline.zoo.recipe import is_recipe
 from onnxhone.pipeline.zoo.records import ZooResult
@@ -29,10 +32,17 @@ def build_model(
     check_writable(folder)
     with runtime_for(chosen):
         job = Job(model, chosen)
-        for name in names:
-            job.refuse_impossible(name)
-        result = job.summary([job.make(name, folder / f"{job.original.stem}.{name}.onnx") for name in names])
-        write_reports(result, folder / job.original.stem)
+        stem, shelf = job.original.stem, Shelf(folder)
+        outputs = {name: folder / f"{stem}.{name}.onnx" for name in names}
+        owner = owner_name(model, job.original.as_loaded, folder)
+        claim = Claim(folder, stem, owner)
+        with claim.held():
+            claim.refuse_if_taken()
+            for name, path in outputs.items():
+                job.refuse_impossible(name, path)
+            claim.shelve_earlier(shelf, is_judged=bool(job.original.dataset.held_out))
+            result = replace(job.summary([job.make(name, path, shelf) for name, path in outputs.items()]), source=owner)
+            write_reports(result, folder / stem)
     return result
 
 

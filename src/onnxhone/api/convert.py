@@ -20,7 +20,7 @@ def convert_job(model: Source, output: FilePath, to: str, options: Options) -> B
     check_writable(Path(output).parent)
     with runtime_for(options):
         job = Job(model, options)
-        job.refuse_impossible(variants[0])
+        job.refuse_impossible(variants[0], Path(output))
         return job.summary([job.make(variants[0], Path(output))])
 
 

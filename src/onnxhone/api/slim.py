@@ -14,19 +14,23 @@ from onnxhone import progress
 from onnxhone.arguments import Texts, listed
 from onnxhone.errors import OnnxhoneError, unknown_name
 from onnxhone.model.contract import freeze_weight_inputs
-from onnxhone.model.graph import all_nodes, name_of, required_inputs
-from onnxhone.model.load import Source, load
+from onnxhone.model.graph import name_of, required_inputs
+from onnxhone.model.load import Source, load, was_sparse
 from onnxhone.model.opsets import with_opset
-from onnxhone.model.save import save, save_text, stored_size, to_proto
+from onnxhone.model.save import Draft, save_text, stored_size, to_proto
 from onnxhone.model.shape_specs import ShapeSpecs, parse_shape, parse_shapes, split_spec
 from onnxhone.model.shapes import infer_shapes
 from onnxhone.model.tensors import Array
+from onnxhone.pipeline.outputs.clearing import make_way
+from onnxhone.pipeline.outputs.destination import refuse_destination
+from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.report.summary import Summary, node_listing, side_by_side
 from onnxhone.report.tables import table
 from onnxhone.samples.stored import only_array
-from onnxhone.simplify import Stats, simplify, simplify_checked
+from onnxhone.simplify import CheckFailed, Stats, simplify, simplify_checked
 from onnxhone.simplify.skipping import resolve
-from onnxhone.simplify.surgery import cut, fix_input_shapes
+from onnxhone.simplify.surgery import cut, fix_input_shapes, forget_shapes
+from onnxhone.targets.loading import load_fault
 
 Destination = str | os.PathLike[str]
 CheckInputs = Texts | Mapping[str, Array | Sequence[int] | str]
@@ -56,6 +60,22 @@ class Slimmed:
     model: ir.Model
     stats: Stats
     before: Summary
+    source: Source
+    is_sparse: bool
+    is_proven: bool  # Whether it ran as it is now.
+    keeps_interface: bool
+
+    def save(self, output: Destination, external_data: bool) -> int:
+        """Returns the size in bytes."""
+        if not self.is_proven and (fault := load_fault(self.model, lambda: load(self.source))):
+            raise CheckFailed(f"{output} was not written. {fault}", "try it without --dtype, --opset or new shapes")
+        path, lossless = Path(output), self.is_proven and self.keeps_interface
+        with Draft(path) as draft:
+            draft.write(self.model, external_data, self.is_sparse)
+            size = draft.size
+            make_way(draft.path, path, self.source, Shelf(path.parent), verified=self.is_proven, lossless=lossless)
+            draft.publish()
+        return size
 
 
 def _title(source: Source) -> str:
@@ -91,7 +111,7 @@ def _size_threshold(given: int | str | None) -> int | None:
 
 def _reshape_interface(model: ir.Model, options: Keywords) -> bool:
     """Fix shapes and cut, as asked. Returns whether any shape was fixed."""
-    shapes, inputs = parse_shapes(options.get("input_shapes")), listed(options.get("inputs"))
+    shapes, inputs = parse_shapes(options.get("input_shapes"), partial=True), listed(options.get("inputs"))
     # The shapes of the old inputs come first, so that the tensors at the cut inherit them.
     old = {name_of(value) for value in model.graph.inputs}
     fix_input_shapes(model, {name: shape for name, shape in shapes.items() if name in old or not inputs})
@@ -104,18 +124,11 @@ def _retyped(model: ir.Model, dtype: ir.DataType) -> ir.Model:
     """Inputs and outputs included, with no samples to go by."""
     from onnxhone.precision import planner, retype
 
-    model = retype.widened(model) if retype.has_half(model) else model.clone()
+    model = retype.widened(model) if retype.needs_widening(model) else model.clone()
     if dtype == ir.DataType.FLOAT16:
         model = planner.quantize(model, planner.Request("fp16")).model
     retype.convert_interface(model, dtype)
     return model
-
-
-def _forget_shapes(model: ir.Model) -> None:
-    for node in all_nodes(model.graph):
-        for value in node.outputs:
-            if not value.is_graph_output() and not node.domain:
-                value.type = value.shape = None
 
 
 def _dump(model: ir.Model, title: str) -> None:
@@ -124,14 +137,16 @@ def _dump(model: ir.Model, title: str) -> None:
     progress.say(f"wrote {path}")
 
 
-def slim_model(source: Source, model_check: bool, options: Keywords) -> Slimmed:
-    """The simplified model, with its weights still on disk."""
+def slim_model(source: Source, output: Destination | None, model_check: bool, options: Keywords) -> Slimmed:
+    """The simplified model, with its weights still on disk. `output` is only looked at."""
     skip = resolve([*listed(options.get("skip_optimizations")), *listed(options.get("skip_fusion_patterns"))])
     threshold, dtype, opset = _size_threshold(options.get("size_threshold")), options.get("dtype"), options.get("opset")
     if dtype and dtype not in _FLOAT_TYPES:
         raise unknown_name("dtype", dtype, _FLOAT_TYPES)
     model = load(source)
-    before = Summary.of(_title(source), model, stored_size(model))
+    if output is not None:
+        refuse_destination(Path(output), source, model)
+    before, is_sparse = Summary.of(_title(source), model, stored_size(model)), was_sparse(model)
     if frozen := freeze_weight_inputs(model):
         progress.say(f"{frozen} weights were listed as inputs, and are now constants")
     fixed = _reshape_interface(model, options)
@@ -150,10 +165,11 @@ def slim_model(source: Source, model_check: bool, options: Keywords) -> Slimmed:
     if options.get("dump_to_disk"):
         _dump(model, f"{Path(before.title).stem}.slim")
     if options.get("no_shape_infer"):
-        _forget_shapes(model)
+        forget_shapes(model)
     if options.get("verbose"):
         print(table(["rule", "applied"], stats.rewrites.most_common(), right=[1]), end="\n\n")
-    return Slimmed(model, stats, before)
+    keeps_interface = not (fixed or dtype or options.get("inputs") or options.get("outputs"))
+    return Slimmed(model, stats, before, source, is_sparse, stats.checked and dtype != "fp16", keeps_interface)
 
 
 def inspect_models(sources: Sequence[Source], dump_to_disk: bool = False) -> str:
@@ -195,8 +211,8 @@ def slim(
     if options.get("inspect"):
         print(inspect_models([model], options.get("dump_to_disk", False)))
         return to_proto(load(model))
-    result = slim_model(model, model_check, options).model
-    proto = to_proto(result)  # Before the output, which may be the input, is replaced.
+    result = slim_model(model, output_model, model_check, options)
+    proto = to_proto(result.model, result.is_sparse)  # Before the output, which may be the input, is replaced.
     if output_model is not None:
-        save(result, output_model, options.get("save_as_external_data", False))
+        result.save(output_model, options.get("save_as_external_data", False))
     return proto

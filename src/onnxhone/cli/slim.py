@@ -14,7 +14,7 @@ from onnxhone.report.figures import printable
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", metavar="MODEL [OUT]", help="without OUT nothing is written")
-    add("--input-shapes", nargs="+", metavar="NAME:SHAPE", help="fix input shapes, as x:1,3,224,224 or x:1x3x224x224")
+    add("--input-shapes", nargs="+", metavar="NAME:SHAPE", help="set input shapes, as x:1,3,224,224; -1 is dynamic")
     add("--inputs", nargs="+", metavar="NAME[:TYPE]", help="cut the graph so that it starts at these tensors")
     add("--outputs", nargs="+", metavar="NAME[:TYPE]", help="cut the graph so that it ends at these tensors")
     add("--dtype", choices=("fp16", "fp32"), help="convert the floats, those of the inputs and outputs too")
@@ -35,7 +35,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 @without_collection()
 def run(arguments: argparse.Namespace) -> int:
     from onnxhone.api.slim import Keywords, inspect_models, slim_model
-    from onnxhone.model.save import save, stored_size
+    from onnxhone.model.save import stored_size
     from onnxhone.report.summary import Summary, side_by_side
     from onnxhone.simplify import CheckFailed
 
@@ -48,13 +48,13 @@ def run(arguments: argparse.Namespace) -> int:
     started = time.perf_counter()
     options: Keywords = {name: getattr(arguments, name) for name in Keywords.__annotations__}  # type: ignore[assignment]
     try:
-        result = slim_model(source, arguments.model_check, options)
+        result = slim_model(source, outputs[0] if outputs else None, arguments.model_check, options)
+        size = result.save(outputs[0], arguments.save_as_external_data) if outputs else None
     except CheckFailed as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         return FAILED_CHECK
-    size = save(result.model, outputs[0], arguments.save_as_external_data) if outputs else None
     title = Path(outputs[0]).name if outputs else "simplified"
-    after = Summary.of(title, result.model, stored_size(result.model, as_loaded=False) if size is None else size)
+    after = Summary.of(title, result.model, size or stored_size(result.model, False, result.is_sparse))
     print(side_by_side([result.before, after]))
     verdict = "same outputs as the original" if result.stats.checked else "not checked"
     verdict += " (before the conversion to fp16)" if result.stats.checked and arguments.dtype == "fp16" else ""

@@ -3,6 +3,7 @@
 import copy
 import math
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,28 +16,32 @@ from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.contract import Contract
 from onnxhone.model.graph import all_nodes
-from onnxhone.model.load import Source, load
+from onnxhone.model.load import Source, load, was_sparse
 from onnxhone.model.opsets import opset_of, with_opset
-from onnxhone.model.save import Draft, save_text
+from onnxhone.model.save import Draft
 from onnxhone.model.shapes import infer_shapes
 from onnxhone.model.tensors import is_being_read
 from onnxhone.pipeline import fitting, verdict
 from onnxhone.pipeline.notes import INTEGER_KERNELS, notes_on
 from onnxhone.pipeline.options import Options
 from onnxhone.pipeline.original import Original, targets_of
+from onnxhone.pipeline.outputs.clearing import make_way
+from onnxhone.pipeline.outputs.destination import refuse_destination
+from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.pipeline.previews import previews
 from onnxhone.pipeline.results import BuildResult, Measurement, VariantResult
 from onnxhone.precision import retype
-from onnxhone.precision.layers import find_layers
 from onnxhone.precision.plan import Plan
-from onnxhone.precision.planner import Quantized, Request, opset_needed, quantize
+from onnxhone.precision.planner import Quantized, Request, has_wide_weights, opset_needed, quantize
 from onnxhone.precision.selection import Selection
 from onnxhone.simplify import Stats, simplify, simplify_checked
+from onnxhone.targets.loading import load_fault
 from onnxhone.targets.ort import RuntimeFailure, kernels_run
 from onnxhone.targets.runtimes import ONNX_RUNTIME
 from onnxhone.targets.table import combined
 
 REJECTED = "rejected"
+_SMALL_CONSTANT = 1024  # Bytes: enough for the arithmetic on shapes.
 _IO_TYPES = {"fp16": ir.DataType.FLOAT16, "fp32": ir.DataType.FLOAT}
 # These bear on neither the samples, the original's answers nor the simplified model.
 VARIANT_OPTIONS = (
@@ -50,30 +55,37 @@ class _Candidate:
     model: ir.Model
     quantized: Quantized | None = None
     exact: bool = False
+    instead: str = ""  # What it is, if not the variant that was asked for.
 
 
 class Job:
     def __init__(self, source: Source, options: Options) -> None:
-        self.options, self.targets = options, targets_of(options)
+        self.source, self.options, self.targets = source, options, targets_of(options)
         self.target = combined(self.targets)
-        self.plan = Plan.read(Path(options.plan)) if options.plan else None
+        self.plan = self._plan_in(options)
         self.original = Original(source, options)
         self.selection = Selection.of(self.original.model, listed(options.exclude), listed(options.include))
+
+    def _plan_in(self, options: Options) -> Plan | None:
+        return fitting.fitted_plan(Plan.read(Path(options.plan)), options, self.target) if options.plan else None
 
     def varied(self, options: Options) -> "Job":
         """A job that keeps the work done so far, for options that differ only in VARIANT_OPTIONS."""
         job = copy.copy(self)
-        job.options, job.plan = options, Plan.read(Path(options.plan)) if options.plan else None
+        job.options, job.plan = options, self._plan_in(options)
         job.selection = Selection.of(self.original.model, listed(options.exclude), listed(options.include))
         return job
 
-    def refuse_impossible(self, variant: str) -> None:
+    def refuse_impossible(self, variant: str, output: Path) -> None:
         """Before any work, and before any file is written."""
+        refuse_destination(output, self.source, self.original.as_loaded)
         fitting.refuse_unfit(variant, self.options, self.target)
         if self.plan is not None and self.plan.variant != variant:
             raise OnnxhoneError(
                 f"the plan is for {self.plan.variant}, not {variant}", f"ask for {self.plan.variant} alone"
             )
+        if self.plan is not None:
+            fitting.refuse_unfit_plan(self.plan, self._wide, self.target, self.selection)
         if variant == "int8-static" and not self.original.dataset.calibration:
             raise OnnxhoneError("int8-static needs samples to measure ranges on", "give --data, or use int8-dynamic")
         if variant == "int8-static" and self.options.check and self.original.why_not_runnable:
@@ -83,7 +95,7 @@ class Job:
         if variant.startswith("int"):
             operators = {node.op_type for node in all_nodes(self.slim[0].graph)}
             quantized = operators & {*INTEGER_KERNELS, "DequantizeLinear"}
-            if quantized and not find_layers(self.slim[0]):
+            if quantized and not has_wide_weights(self._wide):
                 raise OnnxhoneError(
                     f"the model is quantized already: it has {min(quantized)}", "start from the fp32 original"
                 )
@@ -98,24 +110,33 @@ class Job:
         return {"fixed_shapes": bool(self.options.input_shapes), "skip": self.target.skipped_rules}
 
     @cached_property
+    def _at_opset(self) -> int | None:
+        return fitting.opset_for(self.original.model, self.options, self.target)
+
+    def _unsimplified(self) -> ir.Model:
+        return with_opset(self.original.model, self._at_opset or opset_of(self.original.model)).clone()
+
+    @cached_property
     def slim(self) -> tuple[ir.Model, Stats]:
-        original, options = self.original, self.options
-        shapes = options.data_options().sample_shapes
-        opset = fitting.opset_for(original.model, options, self.target)
-        if not options.check:
-            model = with_opset(original.model, opset or opset_of(original.model)).clone()
-            return model, simplify(model, **self._simplifying)
+        return self._simplified()
+
+    def _simplified(self, size_threshold: int | None = None) -> tuple[ir.Model, Stats]:
+        original, shapes = self.original, self.options.data_options().sample_shapes
+        how: dict[str, Any] = self._simplifying | {"size_threshold": size_threshold}
+        if not self.options.check:
+            model = self._unsimplified()
+            return model, simplify(model, **how)
         if original.why_not_runnable is None:
             original.roles  # noqa: B018  (Samples that the model rejects stop the job here.)
         feeds = [sample.read() for sample in original.dataset.calibration[:1] if original.why_not_runnable is None]
         progress.say("simplifying")
-        return simplify_checked(original.model, feeds, opset=opset, sample_shapes=shapes, **self._simplifying)
+        return simplify_checked(original.model, feeds, opset=self._at_opset, sample_shapes=shapes, **how)
 
     @cached_property
     def _wide(self) -> ir.Model:
         """The simplified model, computing in fp32."""
         model = self.slim[0]
-        if retype.has_half(model):
+        if retype.needs_widening(model):
             model = retype.widened(model)
             simplify(model, **self._simplifying)
         return model
@@ -143,61 +164,102 @@ class Job:
             options.min_agreement,
             options.time_limit,
             may_clip=options.calibration is None,
+            original=original.model,
         )
         return quantize(model, request)
 
-    def _candidate(self, variant: str) -> _Candidate:
-        if variant in ("slim", "fp32"):
-            model = self.slim[0] if variant == "slim" else self._wide
-            return _Candidate(
-                model.clone(), exact=self.slim[1].checked and model is self.slim[0] and self.options.io_types == "keep"
-            )
-        quantized = self._quantize(variant)
-        return _Candidate(quantized.model, quantized)
+    @property
+    def _io_type(self) -> ir.DataType | None:
+        return _IO_TYPES.get(self.plan.settings.io_types if self.plan else self.options.io_types)
 
-    def make(self, variant: str, output: Path) -> VariantResult:
+    def _candidates(self, variant: str) -> Iterator[_Candidate]:
+        """The variant, and then what may stand in for it if it is larger than the original."""
+        slim, stats = self.slim
+        exact = stats.checked and self._io_type is None
+        if variant == "fp32":
+            yield _Candidate(self._wide.clone(), exact=exact and self._wide is slim)
+            return
+        if variant != "slim":
+            quantized = self._quantize(variant)
+            yield _Candidate(quantized.model, quantized)
+            if self.plan is not None:  # The user has said what each layer is to be.
+                return
+        yield _Candidate(slim.clone(), exact=exact, instead="" if variant == "slim" else "the simplified model")
+        model, stats = self._simplified(_SMALL_CONSTANT)
+        yield _Candidate(model, exact=exact and stats.checked, instead="simplified without folding large constants")
+        yield _Candidate(self._unsimplified(), exact=exact and not self._at_opset, instead="the original graph")
+
+    def _write(self, model: ir.Model, draft: Draft) -> None:
+        sparse = was_sparse(self.original.as_loaded) and self.target.runtime_operators
+        draft.write(model, self.options.save_as_external_data, sparse)
+
+    def _first_that_fits(self, variant: str, draft: Draft) -> _Candidate:
+        """Leaves it in the draft. Where the options make every candidate larger, it is the variant itself."""
+        tried = []
+        for candidate in self._candidates(variant):
+            tried.append(candidate)
+            if self._io_type is not None:
+                retype.convert_interface(candidate.model, self._io_type)
+            fitting.finish(candidate.model, self.target)
+            self._write(candidate.model, draft)
+            if draft.size > self.original.size_bytes and variant != "fp32":
+                fitting.strip(candidate.model, self.original.as_loaded, self.target)
+                self._write(candidate.model, draft)
+            if draft.size <= self.original.size_bytes or variant == "fp32":
+                return candidate
+        self._write(tried[0].model, draft)
+        return tried[0]
+
+    def make(self, variant: str, output: Path, shelf: Shelf | None = None) -> VariantResult:
         progress.say(f"making {variant}")
         with Draft(output) as draft:
-            candidate = self._candidate(variant)
+            candidate = self._first_that_fits(variant, draft)
             plan = candidate.quantized.plan if candidate.quantized else None
-            contract = self.original.contract
-            io_type = _IO_TYPES.get(plan.settings.io_types if plan else self.options.io_types)
-            if io_type is not None:
-                contract = self._contract_with(io_type)
-                retype.convert_interface(candidate.model, io_type)
-            fitting.finish(candidate.model, self.target)
-            draft.write(candidate.model, self.options.save_as_external_data)
-            result = VariantResult(
-                variant,
-                output,
-                "unverified",
-                "the check was skipped",
-                draft.size,
-                draft.size / self.original.size_bytes,
+            size = draft.size / self.original.size_bytes
+            result = VariantResult(variant, output, "unverified", "the check was skipped", draft.size, size, plan=plan)
+            result = self._judged(result, draft.path, candidate)
+            path = output if result.ok else output.parent / REJECTED / output.name
+            plan_path = make_way(
+                draft.path,
+                path,
+                self.source,
+                shelf or Shelf(output.parent),
+                verified=result.verdict in ("pass", "provisional"),
+                lossless=candidate.exact and result.verdict == "pass" and not self.options.input_shapes,
                 plan=plan,
             )
-            if self.options.check:
-                result = self._judged(result, draft.path, candidate, contract)
-            folder = output.parent if result.ok else output.parent / REJECTED
-            plan_path = folder / f"{output.stem}.plan.json" if plan else None
-            if plan and plan_path:
-                save_text(plan.to_json(), plan_path)
-            if is_being_read(output):
+            if is_being_read(path):
                 self.original.unload()
-            result = replace(result, path=draft.publish(folder), plan_path=plan_path)
+            result = replace(result, path=draft.publish(path.parent), plan_path=plan_path)
         notes = notes_on(result, candidate.quantized, stale=None if result.ok or not output.exists() else output)
+        if candidate.instead:
+            notes.insert(0, f"{variant} would be larger than the original, so this is {candidate.instead}")
         return replace(result, notes=notes, accepting_flags=self._accepting_flags(result))
 
-    def _contract_with(self, io_type: ir.DataType) -> Contract:
+    def _contract(self) -> Contract:
+        if self._io_type is None:
+            return self.original.contract
         model = self.original.model.clone()
         infer_shapes(model)
-        retype.convert_interface(model, io_type)
+        retype.convert_interface(model, self._io_type)
         return Contract.of(model)
 
-    def _judged(self, result: VariantResult, path: Path, candidate: _Candidate, contract: Contract) -> VariantResult:
+    def _faults(self, written: ir.Model) -> list[str]:
+        """What is wrong with the file, as far as that shows without a run."""
+        original, check = self.original, self.options.check
+        # A run on another runtime shows more than its rules do.
+        unrun = [target for target in self.targets if not check or (target.runtime is ONNX_RUNTIME and target.is_timed)]
+        found = [fitting.broken_rules(written, original.as_loaded, target) for target in unrun]
+        if check:
+            return [*verdict.faults(written, self._contract(), original), *filter(None, found)]
+        return list(filter(None, [load_fault(written, lambda: original.as_loaded), *found]))
+
+    def _judged(self, result: VariantResult, path: Path, candidate: _Candidate) -> VariantResult:
         written = load(path)
-        if faults := verdict.faults(written, contract, self.original):
+        if faults := self._faults(written):
             return replace(result, verdict="fail", reason="; ".join(faults))
+        if not self.options.check:
+            return result
         measurements = [
             verdict.measure(path, written, self.original, target, candidate.exact) for target in self.targets
         ]

@@ -4,8 +4,9 @@ import importlib.util
 import random
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -19,11 +20,14 @@ from onnxhone.progress import say
 from onnxhone.samples.arrays import unstack
 from onnxhone.samples.feeder import Feeder
 from onnxhone.samples.feeds import Feed, Sample
-from onnxhone.samples.pool import Pool, reservoir
+from onnxhone.samples.pool import Pool
 from onnxhone.samples.stored import in_memory, keep_feed
 
 LOOK_AHEAD = 4  # An iterator may never end, so the draw is from this many times the limit.
 _FEED_HINT = "give dictionaries from input names to NumPy arrays"
+
+Watcher = Callable[[Path], AbstractContextManager[object]]  # Gives the block in which a script runs.
+script_watcher: ContextVar[Watcher] = ContextVar("script_watcher", default=nullcontext)
 
 
 @dataclass(frozen=True)
@@ -70,10 +74,10 @@ def read_object(source: Any, name: str, feeder: Feeder, limit: int, rng: random.
         raise OnnxhoneError(f"{name} is a {type(source).__name__}, which holds no samples", _FEED_HINT) from None
     reach = limit * (LOOK_AHEAD if rng else 1)
     # Each item is copied before the next is made, since the producer may reuse its buffers.
-    drawn, seen = reservoir(islice(items, reach), limit, rng, lambda i, item: _kept(item, f"{name}[{i}]", feeder))
-    if rng and seen == reach:
+    kept = [_kept(item, f"{name}[{index}]", feeder) for index, item in enumerate(islice(items, reach))]
+    if rng and len(kept) == reach:
         say(f"drew from the first {reach} samples of {name}, and read no further")
-    return Pool([partial(Sample, sample.label, sample.read) for sample in drawn], name)
+    return Pool([partial(Sample, sample.label, sample.read) for sample in kept], name)
 
 
 def _until_none(reader: Any) -> Iterator[Any]:
@@ -87,7 +91,8 @@ def _running(script: Script) -> Iterator[None]:
     path = script.path.resolve()
     sys.path.insert(0, str(path.parent))
     try:
-        yield
+        with script_watcher.get()(path):
+            yield
     except OnnxhoneError:
         raise
     except (Exception, SystemExit) as error:

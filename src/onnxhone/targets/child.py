@@ -40,11 +40,13 @@ def _gist(text: str) -> str:
 class Child:
     """A runner's process, which has said its runtime's version."""
 
-    def __init__(self, title: str, command: Sequence[str]) -> None:
+    def __init__(self, title: str, command: Sequence[str], folder: Path | None = None) -> None:
         self._title, self._hung = title, False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (It lives as long as the process.)
         try:
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, cwd=folder
+            )
         except OSError as error:
             self._log.close()
             raise RuntimeFailure(f"{title} cannot start: {command[0]}: {error.strerror}") from None

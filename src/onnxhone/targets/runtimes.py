@@ -36,13 +36,18 @@ class Runtime:
             yield session.run
 
 
-@cache
-def version_of(runtime: Runtime) -> str:
+def version_in(runtime: Runtime, folder: Path | None) -> str:
+    """Asked afresh. Node.js looks for its packages from the working directory."""
     try:
-        with closing(Child(runtime.title, runtime.command)) as child:
+        with closing(Child(runtime.title, runtime.command, folder)) as child:
             return child.version
     except RuntimeFailure as failure:
         raise OnnxhoneError(failure.cause, runtime.install) from None
+
+
+@cache
+def version_of(runtime: Runtime) -> str:
+    return version_in(runtime, None)
 
 
 def _python(runner: str) -> tuple[str, ...]:

@@ -1,8 +1,10 @@
 """Running tasks on a Dask cluster whose workers see the same files as this machine."""
 
+import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any
@@ -14,6 +16,8 @@ from onnxhone.pipeline.zoo.supervisor import Outcome, supervise
 from onnxhone.pipeline.zoo.task import Task
 
 _SHARED_STORAGE = "every worker needs this version of onnxhone, and the same files under the same paths"
+_POLL_SECONDS, _FETCH_SECONDS = 0.2, 5
+PATIENCE_SECONDS = 60  # For a worker to come back, as one does that its nanny restarts.
 
 
 def _dask() -> Any:
@@ -40,10 +44,43 @@ def _run_on_worker(task: Task, run: str, threads: dict[str, int], version: str) 
 
 def _outcomes(task: Task, future: Any) -> list[Outcome]:
     try:
-        return list(future.result())
+        return list(future.result(timeout=_FETCH_SECONDS))
     except Exception as error:  # A worker's error may be of any class.
+        if isinstance(error, TimeoutError) and future.status != "error":  # Its worker died just now.
+            raise
         cause = error.cause if isinstance(error, OnnxhoneError) else f"{type(error).__name__}: {error}"
         return [OnnxhoneError(f"the cluster could not run it: {cause}", _SHARED_STORAGE)] * len(task.entries)
+
+
+def _collected(client: Any, tasks: Sequence[Task], futures: Sequence[Any], address: str) -> list[list[Outcome]]:
+    """Each result is fetched at once, since it dies with its worker. Dask itself would wait for a new one forever."""
+    found: dict[int, list[Outcome]] = {}
+    last_seen: float | None = None
+    is_deserted = False
+    while True:
+        for number, future in enumerate(futures):
+            if number not in found and future.done():
+                with suppress(TimeoutError):
+                    found[number] = _outcomes(tasks[number], future)
+        if len(found) == len(tasks):
+            break
+        if _has_workers(client):
+            last_seen, is_deserted = time.monotonic(), False
+        elif not is_deserted:
+            is_deserted = True
+            left = f"the last worker has left {address}; waiting {PATIENCE_SECONDS} s for another"
+            progress.say(f"waiting for a worker to join {address}" if last_seen is None else left)
+        elif last_seen is not None and time.monotonic() - last_seen > PATIENCE_SECONDS:
+            break
+        time.sleep(_POLL_SECONDS)
+    lost = OnnxhoneError("the cluster has no workers left", "start some, and run the command again to resume")
+    return [found.get(number, [lost] * len(task.entries)) for number, task in enumerate(tasks)]
+
+
+def _has_workers(client: Any) -> bool:
+    with suppress(OSError):  # The scheduler may be gone too.
+        return client.status == "running" and bool(client.nthreads())
+    return False
 
 
 def run_on_cluster(tasks: Sequence[Task], address: str) -> list[list[Outcome]]:
@@ -58,15 +95,13 @@ def run_on_cluster(tasks: Sequence[Task], address: str) -> list[list[Outcome]]:
     with client:
         client.subscribe_topic(run, lambda event: context.run(progress.say, event[1]))
         threads = client.nthreads()
-        if not threads:
-            progress.say(f"waiting for a worker to join {address}")
         work = partial(_run_on_worker, run=run, threads=threads, version=__version__)
         futures = [
             client.submit(partial(work, task), key=f"{run}-{number}", priority=task.model_bytes)
             for number, task in enumerate(tasks)
         ]
         try:
-            return [_outcomes(task, future) for task, future in zip(tasks, futures, strict=True)]
+            return _collected(client, tasks, futures, address)
         except KeyboardInterrupt:
             _dask().Event(run, client=client).set()  # Dask itself lets a task that has started run on.
             raise

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,13 @@ from onnxhone import __version__
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model import hub
 from onnxhone.pipeline.zoo.entries import Entry
+from onnxhone.pipeline.zoo.listings import listing, stamps
 from onnxhone.pipeline.zoo.presets import ORIGINAL
+from onnxhone.pipeline.zoo.versions import package_version, runtime_version
 
 STATE = ".onnxhone"
 
+_STANDARD = 2  # Rises when a verdict comes to mean more, so that an older one does not count.
 _NAMING_FILES = ("data", "test_data", "preprocess", "tokenizer", "input_values", "plan", "custom_op_library")
 _COARSEST_CLOCK_NS = 2 * 10**9  # A file this young could change again without a new timestamp.
 
@@ -25,23 +29,16 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _listing(folder: str) -> str:
-    try:
-        names = sorted(os.listdir(folder))  # noqa: PTH208
-    except OSError:
-        return ""
-    return hashlib.sha256(os.fsencode("/".join(names))).hexdigest()
-
-
 class Index:
     """All that it stores is a shortcut: without it, the answers are the same."""
 
     def __init__(self, folder: Path, home: Path) -> None:
         """`folder` is the zoo's, and `home` the recipe's."""
-        self._path, self._home = folder / STATE / "index.json", home
+        self._path, self._folder, self._home = folder / STATE / "index.json", folder, home
         self._digests: dict[str, list[Any]] = {}
         self._searches: dict[str, dict[str, Any]] = {}
         self._seen: dict[str, str] = {}
+        self._states: dict[tuple[str, str], str | None] = {}
         self._changed = False
         with suppress(OSError, ValueError, LookupError, TypeError):
             stored = json.loads(self._path.read_bytes())[__version__]
@@ -75,20 +72,21 @@ class Index:
 
     def _inputs(self, entry: Entry, key: str) -> list[Path]:
         """The search needs ONNX, so it is repeated only if the model or the names in a folder have changed."""
-        model = self.digest(hub.local_path(entry.model))
+        path = hub.local_path(entry.model)  # On the hub, it names the commit.
+        model = [str(self._home), str(path), self.digest(path)]
         known = self._searches.get(key)
         if not (
             known
-            and known["model"] == [str(self._home), model]
-            and all(_listing(folder) == names for folder, names in known["folders"].items())
+            and known["model"] == model
+            and all(listing(Path(folder)) == names for folder, names in known["folders"].items())
         ):
             from onnxhone.pipeline.zoo.inputs import find_inputs
 
             files, folders = find_inputs(entry)
             known = self._searches[key] = {
-                "model": [str(self._home), model],
+                "model": model,
                 "files": list(map(str, files)),
-                "folders": {str(folder): _listing(str(folder)) for folder in folders},
+                "folders": {str(folder): listing(folder) for folder in folders},
             }
             self._changed = True
         return list(map(Path, known["files"]))
@@ -100,8 +98,25 @@ class Index:
         if key not in self._seen:
             files = self._inputs(entry, key)
             self._seen[key] = self._hash([(file, self.digest(file)) for file in files])
-        return self._hash([__version__, entry.base, entry.options, self._seen[key]])
+        return self._hash([__version__, _STANDARD, entry.base, entry.options, self._seen[key]])
+
+    def _content(self, path: Path) -> str:
+        return self.digest(path) if path.is_file() else ""
+
+    def state(self, kind: str, name: str) -> str | None:
+        """Of something that only running the job showed it to use. None if that cannot be told from here."""
+        readers: dict[str, Callable[[], str | None]] = {
+            "files": lambda: self._content(self._home / name),
+            "folders": lambda: listing(self._home / name, ignored=self._folder),
+            "suspected": lambda: stamps(self._home / name),
+            "packages": lambda: package_version(name),
+            "runtimes": lambda: runtime_version(name, self._home),
+        }
+        if (kind, name) not in self._states:
+            self._states[kind, name] = readers[kind]() if kind in readers else ""
+        return self._states[kind, name]
 
     def look_again(self) -> None:
         """Forget what this run has seen, since files may have changed meanwhile."""
         self._seen.clear()
+        self._states = {key: state for key, state in self._states.items() if key[0] == "runtimes"}

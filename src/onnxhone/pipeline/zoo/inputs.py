@@ -1,7 +1,6 @@
 """Which files an entry is made from, and whether its options make sense."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from onnxhone.errors import unknown_name
@@ -10,8 +9,11 @@ from onnxhone.model.shape_specs import parse_shapes
 from onnxhone.pipeline.options import VARIANTS, Options
 from onnxhone.pipeline.original import targets_of
 from onnxhone.pipeline.zoo.entries import Entry
+from onnxhone.pipeline.zoo.listings import walk
 from onnxhone.pipeline.zoo.presets import ORIGINAL
 from onnxhone.samples import dataset
+
+_CONFIG = "config.json"  # The verdict reads the task from it.
 
 
 def check_options(entry: Entry, labels: Sequence[str]) -> None:
@@ -25,23 +27,18 @@ def check_options(entry: Entry, labels: Sequence[str]) -> None:
     parse_shapes(options.input_shapes, partial=True)
 
 
-def _walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
-    """Each folder under the root that is not hidden, with its files."""
-    for folder, inner, names in os.walk(root):
-        inner[:] = sorted(name for name in inner if not name.startswith((".", "__pycache__")))
-        yield Path(folder), [Path(folder, name) for name in sorted(names) if not name.startswith(".")]
-
-
 def find_inputs(entry: Entry) -> tuple[list[Path], set[Path]]:
     """The files, and the folders in which a new file could add to them."""
+    model = hub.local_path(entry.model)
+    weights = [hub.sibling(entry.model, name) for name in load.data_names(load.load(entry.model))]
     files = [
-        *load.source_files(load.load(entry.model)),
+        model,
+        *filter(None, [*weights, None if entry.base == ORIGINAL else hub.companion(entry.model, _CONFIG)]),
         *dataset.source_files(Options(**entry.options).data_options(), entry.model),
         *entry.paths("plan", "custom_op_library"),
     ]
     for root in entry.depends_on:
-        files += [file for _, found in _walk(root) for file in found] if root.is_dir() else [root]
-    model = hub.local_path(entry.model)
+        files += [file for _, found in walk(root) for file in found] if root.is_dir() else [root]
     roots = (*entry.paths("data", "test_data", "tokenizer"), *entry.depends_on)
-    folders = {folder for root in roots for folder, _ in _walk(root)} | {file.parent for file in (*files, model)}
+    folders = {folder for root in roots for folder, _ in walk(root)} | {file.parent for file in (*files, model)}
     return files, folders | ({model.parent.parent} if model.parent.name == "onnx" else set())

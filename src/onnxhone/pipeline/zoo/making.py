@@ -1,23 +1,30 @@
 """Making a model's entries one after another, and recording each as soon as it is whole."""
 
 import os
-import shutil
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model import hub
 from onnxhone.model.load import load, source_files
-from onnxhone.model.save import Draft, save, save_text, writing
+from onnxhone.model.save import save, save_copy, save_text, writing
 from onnxhone.pipeline.job import VARIANT_OPTIONS, Job
 from onnxhone.pipeline.options import Options
 from onnxhone.pipeline.original import runtime_for
+from onnxhone.pipeline.outputs.claims import shelve_reports
+from onnxhone.pipeline.outputs.clearing import make_way
+from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.pipeline.zoo.entries import Entry
-from onnxhone.pipeline.zoo.index import file_digest
+from onnxhone.pipeline.zoo.index import Index, file_digest
 from onnxhone.pipeline.zoo.keys import Table
 from onnxhone.pipeline.zoo.presets import ORIGINAL
-from onnxhone.pipeline.zoo.records import Figures, Record, record_path
-from onnxhone.pipeline.zoo.task import Reporter, Task
+from onnxhone.pipeline.zoo.records import Figures, Record, Used, record_path
+from onnxhone.pipeline.zoo.task import Task
+from onnxhone.pipeline.zoo.versions import packages_behind
+from onnxhone.pipeline.zoo.watching import Reads, watching
+from onnxhone.samples.streams import Watcher, script_watcher
+from onnxhone.scope import scoped
 
 REPORTS = "reports"
 
@@ -26,19 +33,22 @@ def _copy(entry: Entry) -> Path:
     model = load(entry.model)
     if entry.is_in_place:
         return entry.output
+    path = hub.local_path(entry.model)
+    make_way(path, entry.output, entry.model, Shelf(entry.output.parent), verified=True, lossless=True)
     if len(source_files(model)) > 1:  # Under its own name, one model's data file could replace another's.
         save(model, entry.output, external_data=True)
-        return entry.output
-    with Draft(entry.output) as draft, writing(entry.output):
-        shutil.copyfile(hub.local_path(entry.model), draft.path)
-        return draft.publish()
+    else:
+        save_copy(path, entry.output)
+    return entry.output
 
 
 class _Maker:
     """Keeps one job, with its samples, answers and simplified model, for as long as the entries can share it."""
 
-    def __init__(self, report: Reporter) -> None:
-        self._report = report
+    def __init__(self, task: Task) -> None:
+        self._report, self._home = task.report, task.home
+        self._reads = Reads()
+        self._used: Used = {}
         self._job: Job | None = None
         self._shared: Table = {}
 
@@ -48,16 +58,39 @@ class _Maker:
             self._job = self._job.varied(options)
         else:
             self._job = None  # Free its memory first.
-            self._job, self._shared = Job(entry.model, options), shared
+            watcher: Watcher = partial(watching, self._reads)
+            with scoped(script_watcher, watcher):
+                job = Job(entry.model, options)
+            self._job, self._shared, self._used = job, shared, self._used_by(job, entry)
         return self._job
+
+    def _used_by(self, job: Job, entry: Entry) -> Used:
+        """Taken as soon as the samples are read, so that a change during the job is not missed."""
+        reads, index = self._reads, Index(entry.folder, self._home)
+
+        def spelt(paths: set[Path]) -> set[str]:
+            inside = (path.relative_to(self._home) if path.is_relative_to(self._home) else path for path in paths)
+            return {path.as_posix() for path in inside}
+
+        names = {
+            "files": spelt(reads.files),
+            "folders": spelt(reads.folders),
+            "suspected": spelt({path for path in reads.suspected - reads.files if path != entry.folder}),
+            "packages": packages_behind(reads.libraries),
+            "runtimes": {target.name for target in job.targets if target.runtime.command},
+        }
+        return {kind: {name: index.state(kind, name) for name in sorted(found)} for kind, found in names.items()}
 
     def _variant(self, entry: Entry) -> tuple[Path, Figures]:
         options = Options(**entry.options)
         with runtime_for(options):
             job = self._job_for(entry, options)
-            job.refuse_impossible(entry.base)
-            made = job.make(entry.base, entry.output)
-            self._report(job.summary([made]), entry.folder / REPORTS / entry.path.with_suffix(""))
+            job.refuse_impossible(entry.base, entry.output)
+            shelf, stem = Shelf(entry.output.parent), entry.folder / REPORTS / entry.path.with_suffix("")
+            made = job.make(entry.base, entry.output, shelf)
+            if shelf.is_used:
+                shelve_reports(stem, shelf)
+            self._report(job.summary([made]), stem)
         figures = Figures(
             made.verdict, made.size_bytes, made.size, made.speedup, made.agreement, made.reason, list(made.notes)
         )
@@ -70,13 +103,14 @@ class _Maker:
         files = source_files(load(path))
         figures = figures or Figures(ORIGINAL, sum(file.stat().st_size for file in files))
         digests = {os.path.relpath(file, entry.output.parent.resolve()): file_digest(file) for file in files}
-        save_text(Record(fingerprint, digests, figures).to_json(), record_path(entry))
+        used = {} if entry.base == ORIGINAL else self._used
+        save_text(Record(fingerprint, digests, figures, used).to_json(), record_path(entry))
         return figures
 
 
 def make_all(task: Task) -> Iterator[Figures | OnnxhoneError]:
     """What became of each entry, in order."""
-    maker = _Maker(task.report)
+    maker = _Maker(task)
     for entry, fingerprint in task.entries:
         try:
             yield maker.make(entry, fingerprint)

@@ -11,6 +11,7 @@ from onnxhone.pipeline.zoo.entries import Entry
 from onnxhone.pipeline.zoo.index import STATE, Index
 
 Status = Literal["built", "up to date", "to build", "error"]
+Used = Mapping[str, Mapping[str, str | None]]  # What `Index.state` gave for each kind and name.
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Record:
     fingerprint: str
     files: Mapping[str, str]  # The digest of each file written, by its path from the entry's output's folder.
     figures: Figures
+    used: Used
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1) + "\n"
@@ -73,6 +75,9 @@ class Record:
         """Whether the inputs and the outputs are still what they were."""
         if self.fingerprint != index.fingerprint(entry):
             return False
+        for kind, states in self.used.items():
+            if any(index.state(kind, name) not in (state, None) for name, state in states.items()):
+                return False
         files = {entry.output.parent / name: digest for name, digest in self.files.items()}
         return all(file.is_file() and index.digest(file) == digest for file, digest in files.items())
 
@@ -84,6 +89,7 @@ def record_path(entry: Entry) -> Path:
 def read_record(entry: Entry) -> Record | None:
     try:
         stored = json.loads(record_path(entry).read_bytes())
-        return Record(stored["fingerprint"], dict(stored["files"]), Figures(**stored["figures"]))
-    except (OSError, ValueError, LookupError, TypeError):
+        used = {kind: dict(states) for kind, states in stored.get("used", {}).items()}
+        return Record(stored["fingerprint"], dict(stored["files"]), Figures(**stored["figures"]), used)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None

@@ -69,8 +69,10 @@ class Zoo:
                     failed = isinstance(outcome, OnnxhoneError)
                     self._rows[entry.path] = Row.of(entry, "error" if failed else "built", outcome)
             self._index.look_again()
-            for entry in self._entries:  # Index the new files now, for the next run's sake.
-                _standing(entry, self._index)
+            for entry in self._entries:  # This indexes the new files too, for the next run's sake.
+                row = _standing(entry, self._index)
+                if row.figures is not None and self._rows[entry.path].error:  # Done before its worker was lost.
+                    self._rows[entry.path] = Row.of(entry, "built", row.figures)
         self._index.save()
 
 
