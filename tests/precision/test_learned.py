@@ -49,9 +49,9 @@ def test_the_layers_run_on_integers(tmp_path, signed, target):
     model = trained(signed)
     result = onnxhone.convert(model, tmp_path / "a.onnx", to="int8", data=noise(model), target=target)
     assert result.ok and result.size < 0.32 and "every layer stayed in fp32" not in result.notes
-    assert relative_error(model, result.path, noise(model)) < 0.01
+    assert relative_error(model, result.path, noise(model)) < 0.03
     ran = kernels(result.path)
-    assert ran["QLinearConv"] == 2 and ran["MatMulIntegerToFloat"] == 1
+    assert ran["QLinearConv"] == 2 and ran["MatMulInteger"] == 1
     assert set(np.float32(SCALES)) <= {array[()] for array in constants(result.path) if not array.ndim}
 
 

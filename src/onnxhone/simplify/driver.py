@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.builder import Names
 from onnxhone.model.contract import checker_complaint
-from onnxhone.model.graph import all_nodes, constant_tensor, is_op, name_of, origins, set_origins
+from onnxhone.model.graph import all_nodes, constant_tensor, is_op, name_of, operand, origins, producer, set_origins
 from onnxhone.model.operands import Unproven
 from onnxhone.model.shapes import Inference
 from onnxhone.model.shapes.forced import forced_axes
@@ -28,6 +28,13 @@ STEPS = {
 
 # Limits that only rules which undo each other reach.
 _MAX_SWEEPS, _MAX_REWRITES_OF_A_NODE = 24, 48
+
+
+def _is_zero_point_of_weight(value: ir.Value, node: ir.Node) -> bool:
+    """ONNX Runtime fails on a shared one when it is asked to make the weights unsigned."""
+    if not is_op(node, "DequantizeLinear", "QuantizeLinear") or value is not operand(node, 2):
+        return False
+    return constant_tensor((producer(node.inputs[0], "QuantizeLinear") or node).inputs[0]) is not None
 
 
 class Driver:
@@ -62,11 +69,12 @@ class Driver:
             value.shape = shape
 
     def _name_nodes(self) -> None:
+        """Runtimes refuse two nodes of one name. Naming those that have none would only grow the file."""
         taken = set()
         for node in all_nodes(self._model.graph):
-            if not node.name or node.name in taken:
+            if node.name and node.name in taken:
                 set_origins(node, origins(node))
-                node.name = self._names.fresh(node.name or node.op_type)
+                node.name = self._names.fresh(node.name)
             taken.add(node.name)
 
     def _run_sweep(self) -> None:
@@ -110,7 +118,8 @@ class Driver:
                 if invalid := checker_complaint(self._model):
                     raise OnnxhoneError(f"the model is invalid: {invalid}", "export it again") from error
                 raise OnnxhoneError(
-                    f"the rule {rule.name} failed on node {node.name!r}: {type(error).__name__}: {error}",
+                    f"the rule {rule.name} failed on node {node.name or node.outputs[0].name!r}: "
+                    f"{type(error).__name__}: {error}",
                     f"leave the rule out with --skip-fusion-patterns {rule.name}",
                 ) from error
             if result is not None:
@@ -134,7 +143,7 @@ class Driver:
     def _share_constants(self, node: ir.Node, build: Rewriter) -> None:
         for value in node.inputs:
             tensor = constant_tensor(value)
-            if value is None or tensor is None or value.is_graph_output():
+            if value is None or tensor is None or value.is_graph_output() or _is_zero_point_of_weight(value, node):
                 continue
             if value not in self._fingerprints:
                 self._fingerprints[value] = fingerprint(tensor)
