@@ -11,7 +11,7 @@ _FOR_RECIPES = ("jobs", "scheduler", "only", "dry_run")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="an .onnx file, hf://OWNER/REPO/FILE, or a .toml recipe, which flags override")
+    parser.add_argument("model", help="a file, hf://OWNER/REPO[@REV]/FILE, or a .toml recipe that flags override")
     parser.add_argument("-o", "--output", metavar="DIR", help="the folder to write to (out)")
     parser.add_argument("--variants", help="as for convert --to, with commas (slim,fp16,int8)")
     declare_options(parser)

@@ -8,7 +8,7 @@ from onnxhone.cli.outcome import FAILED_CHECK
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("original", help="an .onnx file, or hf://OWNER/REPO/FILE")
+    parser.add_argument("original", help="an .onnx file, or hf://OWNER/REPO[@REV]/FILE")
     parser.add_argument("others", nargs="+", metavar="other", help="models that should give its answers")
     parser.add_argument("--layers", action="store_true", help="show in which layers the error arises")
     declare_options(parser, "samples", "verdict")

@@ -8,7 +8,7 @@ from onnxhone.cli.outcome import show
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="an .onnx file, or hf://OWNER/REPO/FILE")
+    parser.add_argument("model", help="an .onnx file, or hf://OWNER/REPO[@REV]/FILE")
     parser.add_argument("output", help="the file to write")
     parser.add_argument(
         "--to",

@@ -6,7 +6,7 @@ from onnxhone.cli.collector import without_collection
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", nargs="+", metavar="model", help="an .onnx file, or hf://OWNER/REPO/FILE")
+    parser.add_argument("models", nargs="+", metavar="model", help="an .onnx file, or hf://OWNER/REPO[@REV]/FILE")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument(
         "--target",

@@ -141,7 +141,7 @@ def _deserialize(
     for tensor in references(proto):
         _check_place(tensor, label)
     try:
-        if sparse.has_sparse(proto):
+        if stored := sparse.has_sparse(proto) and proto.ByteSize():
             proto = proto if file else copy.deepcopy(proto)
             densified |= sparse.densify(proto, read, label)
         model = ir.serde.deserialize_model(proto)
@@ -166,7 +166,7 @@ def _deserialize(
     make_names_unique(model.graph)
     model.meta[_FILES] = list(files.values()) if file else []
     model.meta[_DATA_NAMES] = [name for name, opened in files.items() if opened is not file]
-    model.meta[_SPARSE] = bool(densified)
+    model.meta[_SPARSE] = stored
     return model
 
 
@@ -192,6 +192,11 @@ def data_names(model: ir.Model) -> list[str]:
 def was_sparse(model: ir.Model) -> bool:
     """Whether `load` made any weight dense."""
     return bool(model.meta.get(_SPARSE))
+
+
+def sparse_size(model: ir.Model) -> int:
+    """The bytes of a proto before `load` made its weights dense."""
+    return int(model.meta[_SPARSE])
 
 
 def data_names_in(path: Path) -> set[str] | None:

@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model import wire
-from onnxhone.model.load import data_names_in, source_files
+from onnxhone.model.load import data_names_in, source_files, sparse_size, was_sparse
 from onnxhone.model.skeleton import embed, forget_place, place, point_at, references, to_skeleton, weight_files
 from onnxhone.model.sparse import sparsify
 from onnxhone.model.tensors import CHUNK_BYTES, Span, WeightFile, is_being_read, release
@@ -217,5 +217,7 @@ def stored_size(model: ir.Model, as_loaded: bool = True, sparse: bool = False) -
     """The bytes of the files that the model was loaded from, or else of the file it would be saved as."""
     if as_loaded and (files := source_files(model)):
         return sum(file.stat().st_size for file in files)
+    if as_loaded and was_sparse(model):
+        return sparse_size(model)
     proto = to_skeleton(model) if as_loaded else _outgoing(model, sparse)[0]
     return int(proto.ByteSize() + sum(place(tensor)[2] for tensor in references(proto)))

@@ -194,10 +194,9 @@ class Job:
         draft.write(model, self.options.save_as_external_data, sparse)
 
     def _first_that_fits(self, variant: str, draft: Draft) -> _Candidate:
-        """Leaves it in the draft. Where the options make every candidate larger, it is the variant itself."""
+        """Leaves it in the draft. Where the options make every candidate larger, it is the smallest."""
         tried = []
         for candidate in self._candidates(variant):
-            tried.append(candidate)
             if self._io_type is not None:
                 retype.convert_interface(candidate.model, self._io_type)
             fitting.finish(candidate.model, self.target)
@@ -207,8 +206,10 @@ class Job:
                 self._write(candidate.model, draft)
             if draft.size <= self.original.size_bytes or variant == "fp32":
                 return candidate
-        self._write(tried[0].model, draft)
-        return tried[0]
+            tried.append((draft.size, candidate))
+        _, smallest = min(tried, key=lambda pair: pair[0])
+        self._write(smallest.model, draft)
+        return smallest
 
     def make(self, variant: str, output: Path, shelf: Shelf | None = None) -> VariantResult:
         progress.say(f"making {variant}")
