@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import soundfile
 from networks import Net
 from zoo.support import write_pictures
 
@@ -68,6 +69,7 @@ def template(tmp_path_factory):
     for path in ("samples.npz", "samples/all.npz"):
         np.savez(home / path, input=rng.standard_normal((12, 3, 32, 32), np.float32))
     np.save(home / "speech.npy", rng.standard_normal(512 * 12, np.float32))
+    soundfile.write(home / "speech.wav", rng.uniform(-1, 1, 512 * 12), 16000)
     (home / "audio.py").write_text(blocks(PAGES["data.md"], "python")[0])
     (home / "zoo.toml").write_text(blocks(PAGES["recipes.md"], "toml")[0])
     sentences = (ROOT / "examples/sentences.txt").read_text(encoding="utf-8").splitlines()

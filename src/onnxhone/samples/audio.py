@@ -103,7 +103,7 @@ class AudioEncoder:
     def __init__(self, feeder: Feeder, chain: Texts | None, location: hub.Location | None) -> None:
         self._feeder, settings = feeder, _settings(chain)
         files = {} if "scale" in settings else processor_files(location)
-        hint = 'if the model takes the samples as they are, give --preprocess "rate=RATE scale=1"'
+        hint = 'give arrays; if the model takes the waveform as it is, give --preprocess "rate=RATE scale=1"'
         self._extractor = Processor("audio", files, hint) if files else None
         facts = self._extractor.facts if self._extractor else {}
         self._spec = spec = self._choose_input()

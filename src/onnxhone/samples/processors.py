@@ -122,7 +122,9 @@ class Processor:
         if self._worker is _LIGHT and "torch" in error.lower() and find_spec("torch"):  # A few cannot do without.
             self._worker = _WITH_TORCH
             return self.ask(action, aim, *arguments)
-        raise OnnxhoneError(f"transformers cannot {aim}: {self._gist(error)}", self._hint)
+        lacks = re.search(r"torch|requires the \w+ library", error, re.IGNORECASE)
+        hint = f"install what it needs, or {self._hint}" if lacks else self._hint
+        raise OnnxhoneError(f"transformers cannot {aim}: {self._gist(error)}", hint)
 
     def _gist(self, error: str) -> str:
         if "trust_remote_code" in error:
