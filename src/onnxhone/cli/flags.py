@@ -44,7 +44,11 @@ _GROUPS: dict[str, list[tuple[str, str, dict[str, Any]]]] = {
         ("--threads", "to time the models with (1)", {"type": int, "metavar": "N"}),
     ],
     "file": [
-        ("--input-shapes", "fix the inputs' shapes", {**_MANY, "metavar": "NAME:1,3,H,W"}),
+        (
+            "--input-shapes",
+            "fix the inputs' shapes; -1 makes an axis dynamic, and 0 keeps it",
+            {**_MANY, "metavar": "NAME:1,3,H,W"},
+        ),
         ("--opset", "write this opset, and use only what it allows", {"type": int, "metavar": "N"}),
         ("--io-types", "the type of float inputs and outputs (keep)", {"choices": ("keep", "fp16", "fp32")}),
         (

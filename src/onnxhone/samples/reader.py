@@ -47,6 +47,7 @@ class Reader:
         suits = {"array": True, "image": image_layout(feeder), "text": text_input(feeder)}
         suits["audio"] = expects_audio(feeder, options.preprocess)
         self.usable = {kind for kind, found in suits.items() if found}
+        self._idle_preprocess = bool(options.preprocess)  # Until it is used, or said to be ignored.
 
     @cached_property
     def _preprocessor(self) -> Preparer:
@@ -61,9 +62,10 @@ class Reader:
         return AudioEncoder(self.feeder, self._options.preprocess, self._location)
 
     def pools(self, sources: Sources, name: str, limit: int, rng: random.Random | None) -> Iterator[Pool]:
-        is_prepared_here = sources.of_kind("image") or sources.of_kind("audio")
-        if self._options.preprocess and not is_prepared_here and (sources.files or sources.scripts or sources.objects):
-            say(f"ignoring --preprocess for --{name.replace('_', '-')}, which holds no images or audio")
+        if self._idle_preprocess and (sources.files or sources.scripts or sources.objects):
+            self._idle_preprocess = False
+            if not (sources.of_kind("image") or sources.of_kind("audio")):
+                say(f"ignoring --preprocess for --{name.replace('_', '-')}, which holds no images or audio")
         if files := sources.of_kind("array"):
             yield read_arrays(files, self.feeder)
         if files := sources.of_kind("image"):

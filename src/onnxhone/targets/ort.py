@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
@@ -58,6 +58,7 @@ class Setup:
     providers: Sequence[str] = ()  # Tried before the CPU.
     custom_op_libraries: Sequence[Path] = ()
     avoid_saturation: bool = False  # Trade speed for the results that full-range weights give on a CPU with VNNI.
+    optimize: bool = True
 
 
 _setup: ContextVar[Setup | None] = ContextVar("setup", default=None)
@@ -121,6 +122,11 @@ def configured(setup: Setup) -> AbstractContextManager[None]:
     for provider in _providers(setup) if setup.providers else ():
         _check_provider(provider)
     return scoped(_setup, setup)
+
+
+def turn_off_optimizations() -> None:
+    """For the rest of the job."""
+    _setup.set(replace(_setup.get() or Setup(), optimize=False))
 
 
 def _providers(setup: Setup) -> list[str]:
@@ -197,11 +203,11 @@ class Session:
             options.enable_mem_pattern = False
         if idle:  # It will never run, so its weights are mapped and not read.
             options.add_session_config_entry("session.disable_prepacking", "1")
-        if not optimize:
+        setup = _setup.get() or Setup()
+        if not (optimize and setup.optimize):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if profile_to is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
-        setup = _setup.get() or Setup()
         providers = _providers(setup)
         options.add_session_config_entry("session.x64quantprecision", str(int(setup.avoid_saturation)))
         options.add_session_config_entry("session.use_env_allocators", _share_one_arena())
