@@ -39,6 +39,21 @@ def trained(signed):
     return net.model(y=["n", 16])
 
 
+def as_pytorch_trains_it():
+    """The weight is scaled by the batch norm's gain and the result divided again; codes keep to seven bits."""
+    net = Net(opset=13)
+
+    def seven_bits(x, scale, zero):
+        grid = np.float32(scale), np.uint8(zero)
+        return net.op("DequantizeLinear", net.op("Clip", net.op("QuantizeLinear", x, *grid), "", np.uint8(127)), *grid)
+
+    x = net.op("MaxPool", seven_bits(net.input("x", ["n", 32, 8, 8]), 0.05, 64), kernel_shape=[2, 2])
+    x = net.op("Div", conv(net, x, False), 1 + np.abs(net.random(32, 1, 1)))
+    x = net.op("BatchNormalization", x, *1 + np.abs(net.random(4, 32, scale=0.2)))
+    net.op("Identity", seven_bits(net.op("Relu", x), 0.03, 0), name="y")
+    return net.model(y=["n", 32, 7, 7])
+
+
 def constants(path):
     return [onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer]
 
@@ -58,6 +73,26 @@ def test_the_layers_run_on_integers(tmp_path, signed, target):
 def test_a_layer_that_is_newly_fused_cannot_saturate(tmp_path):
     result = onnxhone.convert(trained(signed=True), tmp_path / "a.onnx", to="int8", check=False)
     assert sorted(array.dtype.name for array in constants(result.path) if array.size > 4096) == ["int8", *["uint8"] * 3]
+
+
+def test_seven_bit_activations_keep_the_faster_signed_weights(tmp_path):
+    model = as_pytorch_trains_it()
+    result = onnxhone.convert(model, tmp_path / "a.onnx", to="int8", check=False)
+    assert kernels(result.path)["QLinearConv"] and relative_error(model, result.path, noise(model)) < 0.002
+    assert [array.dtype for array in constants(result.path) if array.size > 4096] == [np.int8]
+
+
+def test_kernels_that_cost_too_much_agreement_are_left_out(tmp_path):
+    model = trained(signed=True)
+    options = {
+        "to": "int8",
+        "data": noise(model),
+        "task": lambda expected, got: float(np.allclose(expected, got, 0, 1e-5)),
+    }
+    result = onnxhone.convert(model, tmp_path / "a.onnx", **options)
+    assert result.ok and result.size < 0.32 and not result.plan.settings.fuse_learned
+    again = onnxhone.convert(model, tmp_path / "b.onnx", plan=result.plan_path, **options)
+    assert again.path.read_bytes() == result.path.read_bytes()
 
 
 @pytest.mark.parametrize("to", ["int8-weights", "fp16"])

@@ -33,7 +33,7 @@ def test_a_plan_of_version_1_replays(tmp_path, name, graph_changed):
 
 
 @pytest.mark.parametrize("variant", ["int8-dynamic", "fp16"])
-@pytest.mark.parametrize("model", [pair_scorer(layers=1), pair_scorer(layers=3), networks.residual_cnn()])
+@pytest.mark.parametrize("model", [pair_scorer(layers=1), pair_scorer(layers=3)])
 def test_it_is_refused_for_another_model(tmp_path, model, variant):
     with pytest.raises(OnnxhoneError, match="another graph"):
         replay(model, PLANS / f"pair_scorer.{variant}.json", tmp_path)

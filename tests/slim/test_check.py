@@ -108,3 +108,15 @@ def test_many_small_folds_do_not_add_up_to_bloat() -> None:
 def test_a_small_file_does_not_grow_by_folding() -> None:
     graph = load(parse("(float[9,9] x) => (float[9,9] y)", "t = Mul(a, b) y = Add(x, t)", "float[9,1] a, float[1,9] b"))
     assert "fold_constants" not in simplify(graph).rewrites
+
+
+def test_the_check_takes_both_branches() -> None:
+    @rule("Abs")
+    def forget_abs(node: ir.Node, build: Rewriter) -> ir.Value | None:
+        return node.inputs[0]
+
+    for first, second in (("Abs", "Neg"), ("Neg", "Abs")):
+        branches = f"then_branch = a () => (float[99] p) {{ p = {first}(x) }}"
+        branches += f", else_branch = b () => (float[99] q) {{ q = {second}(x) }}"
+        model = parse("(float[99] x, bool c) => (float[99] y)", f"y = If(c) <{branches}>")
+        assert simplify_checked(load(model))[1].left_out == ("forget_abs",)

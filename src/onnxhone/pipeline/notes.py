@@ -42,6 +42,8 @@ def notes_on(result: VariantResult, quantized: Quantized | None, stale: Path | N
         notes.append(f"{'smaller, but ' * (result.size < _SMALLER)}slower on this CPU")
     if sum(leftover.share for leftover in wide) > _NOTABLE_SHARE:
         notes.append(_account_of(wide))
+    if quantized is not None and not quantized.plan.settings.fuse_learned:
+        notes.append("the trained layers keep their float biases, since integer kernels cost too much agreement")
     if quantized is not None and quantized.cut_short:
         notes.append("the search was cut short by --time-limit")
     notes += [note for found in result.measurements for note in found.notes]

@@ -17,7 +17,7 @@ from onnxhone.precision.forms.static import precedes_quantize
 from onnxhone.precision.forms.storage import PER_AXIS_OPSET
 from onnxhone.precision.plan import Settings
 from onnxhone.precision.regions import clamp_of
-from onnxhone.simplify.affine import read_affine
+from onnxhone.simplify.affine import AFFINE, read_affine
 from onnxhone.simplify.evaluate import evaluate
 from onnxhone.simplify.matching import made_by, use_count
 from onnxhone.targets.table import Target
@@ -25,6 +25,7 @@ from onnxhone.targets.table import Target
 IsFixed = Callable[[ir.Node], object]
 
 _CODES = (ir.DataType.INT8, ir.DataType.UINT8)
+_KEEPING_GRID = ("Flatten", "MaxPool", "Relu", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def fake_quantizers(model: ir.Model) -> list[ir.Node]:
@@ -101,22 +102,54 @@ def _read_layer(node: ir.Node) -> _Layer:
     return _Layer(node, source, np.moveaxis(codes, axis, 0), np.broadcast_to(scales, channels), bias, node.outputs[0])
 
 
-def _with_batch_norm(layer: _Layer) -> _Layer:
-    """Its gains go into the scales, and their signs into the codes."""
-    norm = sole_reader(layer.result)
-    if norm is None or not is_op(norm, "BatchNormalization") or not is_op(layer.node, "Conv"):
-        return layer
-    step = read_affine(norm, layer.codes.ndim, 1, len(layer.codes))
-    signs = np.sign(step.scale).astype(np.int8)
-    if layer.codes[signs < 0].min(initial=0) == np.iinfo(np.int8).min:
-        raise Unproven
-    return replace(
-        layer,
-        codes=layer.codes * signs.reshape(-1, *[1] * (layer.codes.ndim - 1)),
-        scales=(layer.scales * np.where(signs, np.abs(step.scale), 1)).astype(np.float32),
-        bias=((0 if layer.bias is None else layer.bias) * step.scale + step.shift).astype(np.float32),
-        result=norm.outputs[0],
-    )
+def _with_affine_steps(layer: _Layer) -> _Layer:
+    """Training leaves a Conv's batch norm unfolded. Its gains go into the scales, and their signs into the codes."""
+    while is_op(layer.node, "Conv") and (node := sole_reader(layer.result)) and is_op(node, *AFFINE):
+        try:
+            step = read_affine(node, layer.codes.ndim, 1, len(layer.codes))
+        except Unproven:
+            break
+        signs = np.sign(step.scale).astype(np.int8)
+        if layer.codes[signs < 0].min(initial=0) == np.iinfo(np.int8).min:
+            break
+        layer = replace(
+            layer,
+            codes=layer.codes * signs.reshape(-1, *[1] * (layer.codes.ndim - 1)),
+            scales=(layer.scales * np.where(signs, np.abs(step.scale), 1)).astype(np.float32),
+            bias=((0 if layer.bias is None else layer.bias) * step.scale + step.shift).astype(np.float32),
+            result=node.outputs[0],
+        )
+    return layer
+
+
+def _last_dequantize(value: ir.Value | None) -> ir.Node:
+    """The DQ on whose grid the value still lies."""
+    while (node := producer(value, *_KEEPING_GRID)) is not None:
+        value = node.inputs[0]
+    return made_by(value, "DequantizeLinear")
+
+
+def _restate_grid(value: ir.Value, names: Names) -> None:
+    """A kernel takes codes only straight from a DQ. Rounding again on the same grid changes nothing."""
+    source, last = _last_dequantize(value), made_by(value, *_KEEPING_GRID)
+    _grid(source)
+    assert last.graph is not None
+    build = Builder(last.graph, names, last)
+    quantize = build.node("QuantizeLinear", None, *source.inputs[1:])
+    dequantize = build.node("DequantizeLinear", quantize.outputs[0], *source.inputs[1:])
+    last.graph.insert_after(last, [quantize, dequantize])
+    take_over(value, dequantize.outputs[0], names)
+    quantize.replace_input_with(0, value)
+
+
+def _has_seven_bits(dequantize: ir.Node) -> bool:
+    """Whether its codes are clipped to 0..127, as PyTorch does against saturation."""
+    with suppress(Unproven):
+        if clip := producer(dequantize.inputs[0], "Clip"):
+            return _grid(dequantize)[1].dtype == np.uint8 and scalar_of(operand(clip, 2)) <= np.iinfo(np.int8).max
+        earlier = _last_dequantize(made_by(dequantize.inputs[0], "QuantizeLinear").inputs[0])
+        return _grid(earlier) == _grid(dequantize) and _has_seven_bits(earlier)
+    return False
 
 
 def _exit(layer: _Layer) -> tuple[ir.Node, tuple[int, int]] | None:
@@ -164,7 +197,8 @@ def _make_unsigned(quantize: ir.Node, names: Names) -> None:
 def _stored(layer: _Layer, target: Target) -> tuple[Array, int]:
     """The codes and their zero point. Unsigned ones cannot saturate, and keep every bit that was learned."""
     is_depthwise = attribute(layer.node, "group", 1) == len(layer.codes) and layer.codes.shape[1] == 1
-    if is_depthwise or target.weight_limit >= min(np.abs(layer.codes.astype(np.int16)).max(), np.iinfo(np.int8).max):
+    fits = target.weight_limit >= min(np.abs(layer.codes.astype(np.int16)).max(), np.iinfo(np.int8).max)
+    if fits or is_depthwise or _has_seven_bits(layer.source):
         return np.ascontiguousarray(layer.codes), 0
     return np.ascontiguousarray(layer.codes.astype(np.int16) + 128, np.uint8), 128
 
@@ -204,10 +238,13 @@ def _write_conv(layer: _Layer, build: Builder, target: Target) -> None:
 def fuse(model: ir.Model, names: Names, target: Target, settings: Settings, is_fixed: IsFixed) -> None:
     """Put each layer in a form that ONNX Runtime runs on an integer kernel. No activation gets another grid."""
     pending = []
-    for node in all_nodes(model.graph) if opset_of(model) >= PER_AXIS_OPSET else ():
+    for node in list(all_nodes(model.graph)) if opset_of(model) >= PER_AXIS_OPSET else ():
         if is_op(node, "Conv", "Gemm", "MatMul") and not is_fixed(node):
             with suppress(Unproven):
-                pending += [] if _runs_fused(_with_batch_norm(_read_layer(node))) else [node]
+                _last_dequantize(node.inputs[1])
+                _restate_grid(arg(node), names)
+            with suppress(Unproven):
+                pending += [] if _runs_fused(_with_affine_steps(_read_layer(node))) else [node]
     for node in list(all_nodes(model.graph)) if pending and settings.activation_type == "uint8" else ():
         if is_op(node, "QuantizeLinear"):
             with suppress(Unproven):
@@ -215,4 +252,4 @@ def fuse(model: ir.Model, names: Names, target: Target, settings: Settings, is_f
     for node in pending:
         with suppress(Unproven):
             write = _write_conv if is_op(node, "Conv") else _write_product
-            write(_with_batch_norm(_read_layer(node)), Builder.before(node, names), target)
+            write(_with_affine_steps(_read_layer(node)), Builder.before(node, names), target)

@@ -41,7 +41,7 @@ def lowered(model: ir.Model, variant: str, target: Target, settings: Settings, i
     names = Names(model.graph)
     learned.store_codes(model, names, is_fixed)
     prune(model.graph)
-    if INTEGER_FORMS.get(variant) and target.runtime_operators and target.kernels:
+    if settings.fuse_learned and INTEGER_FORMS.get(variant) and target.runtime_operators and target.kernels:
         learned.fuse(model, names, target, settings, is_fixed)
     return _tidied(model)
 

@@ -89,6 +89,7 @@ class Settings:
     io_types: str = "keep"
     balance: bool = True  # Even out the channels' ranges beforehand, where neighbouring weights can absorb that.
     compensation_span: int = 768  # How many of a channel's weights make up for each other's rounding.
+    fuse_learned: bool = True  # Put the layers of a quantization-aware export on integer kernels.
 
     def __post_init__(self) -> None:
         for option, choices in _CHOICES.items():

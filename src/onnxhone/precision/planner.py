@@ -118,7 +118,19 @@ class _Planner:
         self.settings = request.settings if request.plan is None else request.plan.settings
         self.statistics, self.reference = Statistics(), Reference([], [])
         self.model = lowered(model, request.variant, request.target, self.settings, self._is_fixed)
+        if request.roles and request.plan is None and INTEGER_FORMS.get(request.variant) and fake_quantizers(model):
+            self._unfuse_if_harmful(model)
         self.layers = find_layers(self.model)
+
+    def _unfuse_if_harmful(self, model: ir.Model) -> None:
+        """An integer kernel rounds its bias. That tips a few codes, which tip more in each layer that follows."""
+        request, fused, careful = self.request, self.model, replace(self.settings, fuse_learned=False)
+        exact = lowered(model, request.variant, request.target, careful, self._is_fixed)
+        _, answers = gather(exact, {}, Watchlist({}), request.samples[:_HALF_SAMPLES], keep_answers=True)
+        evidence, budget = Evidence(answers, request.roles, Statistics(), None), self._budget({}, Statistics())
+        trial = Search(exact, {}, lambda *_: fused, evidence, budget, *self._allowance())
+        if trial.confirm({}).loss > trial.allowed_loss:
+            self.model, self.settings = exact, careful
 
     def _is_fixed(self, node: ir.Node) -> bool:
         """A plan lists a node under its own type only if that was not taken apart."""

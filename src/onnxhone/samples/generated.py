@@ -118,6 +118,8 @@ def _mask_over_past(model: ir.Model, sized: Mapping[str, Shape], given: Containe
     ids, mask, past = (by_role.get(role) for role in ("ids", "mask", "past"))
     if not (ids and ids.dims and mask and mask.dims and past and past.cache_axis) or mask.name in given:
         return {}
+    if "encoder" in mask.name:  # It covers the source, which does not grow.
+        return {}
     length = sized[past.name][past.cache_axis] + sized[ids.name][-1]
     is_free = mask.size(-1) is None and (mask.dims[-1] != ids.dims[-1] or is_placeholder(str(mask.dims[-1])))
     return {mask.name: (*sized[mask.name][:-1], length)} if is_free else {}
@@ -133,4 +135,6 @@ def generate(
         if type(value.type) is not ir.TensorType:
             raise OnnxhoneError(f"cannot generate the input {name!r}, which is not a tensor", "give real samples")
         feed[name] = _elements(value, value.type.dtype, sized[name], rng)
+        if value.dtype == ir.DataType.BOOL and any(is_op(node, "If") for node, _ in _readers(value)):
+            feed[name] = np.full(sized[name], seed % 2 == 0)  # So that two feeds take both branches.
     return feed
