@@ -114,6 +114,14 @@ def test_a_model_replaces_only_a_model(command, output):
     assert Path(output).read_bytes() == before
 
 
+def test_a_model_that_the_data_script_runs_is_kept():
+    before = write_linear(Path("encoder.onnx"), seed=1).read_bytes()
+    answers = "onnxruntime.InferenceSession('encoder.onnx').run(None, {'x': numpy.ones((1, 96), 'f')})"
+    Path("feeds.py").write_text(f"import numpy, onnxruntime\ndef feeds(): return {answers}")
+    run("convert model.onnx encoder.onnx --to slim --data feeds.py:feeds")
+    assert shelved() == {"encoder.onnx": before}
+
+
 def test_one_folder_takes_one_model_of_a_name(monkeypatch, capsys):
     write_linear(Path("other/model.onnx"), seed=1)
     build("")

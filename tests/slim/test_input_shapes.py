@@ -68,6 +68,7 @@ def test_any_batch_becomes_any_other(old, new):
     ("shape", "body", "constants"),
     [
         ("1,6", "y = Reshape(x, s)", "int64[2] s = {2,2}"),
+        ("1,-1", "y = Add(x, places)", "float[4] places"),
         ("3,4", "y = Concat<axis=1>(x, token)", "float[1,1] token"),
         ("3,4", "a = Reshape(x, s) y = CumSum(a, first)", "int64[2] s = {1,4}, int64 first = {0}"),
     ],
@@ -81,3 +82,8 @@ def test_what_cannot_be_mended_is_refused(shape, body, constants, check):
 def test_a_first_axis_that_is_no_batch_is_left_to_the_graph():
     model = parse("(float[8] x) => (float[1,8] y)", "a = Reshape(x, s) y = Softmax(a)", "int64[2] s = {1,-1}")
     assert declared(onnxhone.slim(model, input_shapes="x:16").graph.output[0]) == [1, 16]
+
+
+def test_a_head_that_is_cut_off_need_not_fit():
+    model = parse("(float[1,4] x) => (float[2,2] y)", "a = Sin(x) y = Reshape(a, s)", "int64[2] s = {2,2}")
+    assert declared(onnxhone.slim(model, input_shapes="x:1,6", outputs="a").graph.output[0]) == [1, 6]

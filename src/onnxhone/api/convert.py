@@ -1,5 +1,6 @@
 """One variant of one model."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,10 @@ from onnxhone.model.save import check_writable
 from onnxhone.pipeline.job import Job
 from onnxhone.pipeline.options import FilePath, Options, variant_names
 from onnxhone.pipeline.original import runtime_for
+from onnxhone.pipeline.outputs.destination import is_same_file
+from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.pipeline.results import BuildResult, VariantResult
+from onnxhone.pipeline.watching import Reads, watching
 from onnxhone.samples.dataset import Data
 
 
@@ -17,11 +21,15 @@ def convert_job(model: Source, output: FilePath, to: str, options: Options) -> B
     variants = variant_names(to)
     if len(variants) > 1:
         raise OnnxhoneError("convert writes one variant", "use build for several")
-    check_writable(Path(output).parent)
+    path, reads = Path(output), Reads()
+    check_writable(path.parent)
     with runtime_for(options):
-        job = Job(model, options)
-        job.refuse_impossible(variants[0], Path(output))
-        return job.summary([job.make(variants[0], Path(output))])
+        with watching(reads) if path.exists() else nullcontext():
+            job, shelf = Job(model, options), Shelf(path.parent)
+        job.refuse_impossible(variants[0], path)
+        if any(is_same_file(file, path) for file in reads.files | reads.suspected):
+            shelf.keep(path, "what the data script reads")
+        return job.summary([job.make(variants[0], path, shelf)])
 
 
 def convert(

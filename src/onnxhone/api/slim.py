@@ -29,7 +29,7 @@ from onnxhone.report.tables import table
 from onnxhone.samples.stored import only_array
 from onnxhone.simplify import CheckFailed, Stats, simplify, simplify_checked
 from onnxhone.simplify.skipping import resolve
-from onnxhone.simplify.surgery import cut, fix_input_shapes, forget_shapes
+from onnxhone.simplify.surgery import forget_shapes, reshape_and_cut
 from onnxhone.targets.loading import load_fault
 
 Destination = str | os.PathLike[str]
@@ -111,12 +111,8 @@ def _size_threshold(given: int | str | None) -> int | None:
 
 def _reshape_interface(model: ir.Model, options: Keywords) -> bool:
     """Fix shapes and cut, as asked. Returns whether any shape was fixed."""
-    shapes, inputs = parse_shapes(options.get("input_shapes"), partial=True), listed(options.get("inputs"))
-    # The shapes of the old inputs come first, so that the tensors at the cut inherit them.
-    old = {name_of(value) for value in model.graph.inputs}
-    fix_input_shapes(model, {name: shape for name, shape in shapes.items() if name in old or not inputs})
-    cut(model, inputs, listed(options.get("outputs")))
-    fix_input_shapes(model, {name: shape for name, shape in shapes.items() if name not in old})
+    shapes = parse_shapes(options.get("input_shapes"), partial=True)
+    reshape_and_cut(model, shapes, listed(options.get("inputs")), listed(options.get("outputs")))
     return bool(shapes)
 
 

@@ -1,5 +1,6 @@
 """What callers rely on in a model, and whether a variant keeps it."""
 
+import re
 from dataclasses import dataclass
 
 import onnx
@@ -7,6 +8,9 @@ import onnx_ir as ir
 
 from onnxhone.model.graph import is_op, name_of
 from onnxhone.model.skeleton import place, point_at, references, to_skeleton
+
+_CHECKER_NOISE = re.compile(r"\[\w+InferenceError\] |Inference error\(s\): |\S+\.(?:cc|h):\d+: (?:\w+: )?")
+_CHECKER_NODE = re.compile(r"\(op_type:(\w+)(?:, node name: (.*?))?\):")
 
 
 def freeze_weight_inputs(model: ir.Model) -> int:
@@ -62,5 +66,6 @@ def checker_complaint(model: ir.Model) -> str | None:
     try:
         onnx.checker.check_model(proto, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        return str(error).strip().splitlines()[0]
+        text = _CHECKER_NOISE.sub("", str(error).strip().splitlines()[0])
+        return _CHECKER_NODE.sub(lambda node: f"in {node[1]} node{f' {node[2]!r}' if node[2] else ''}:", text)
     return None

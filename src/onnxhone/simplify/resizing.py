@@ -1,7 +1,7 @@
 """Fitting a graph to other input sizes than its exporter wrote into it, and proving that by a run."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -22,7 +22,7 @@ from onnxhone.targets.ort import RuntimeFailure, Session
 
 # The operand in which an exporter spells out the batch.
 _SIZES_AT = {"Reshape": 1, "Resize": 3}
-_TRIAL_SIZES = (32, 64, 224, 256, 512, 640, 1)
+_TRIAL_SIZES = (32, 64, 224, 256, 512, 640)
 _TOLERANCE = 1e-4
 _EXPORT_AGAIN = "export the model at those sizes, or with dynamic axes"
 
@@ -38,9 +38,10 @@ def _pairs(model: ir.Model, before: ir.Model) -> Iterator[tuple[ir.Value, ir.Sha
             yield value, old.shape, value.shape
 
 
-def changes_fixed_sizes(model: ir.Model, before: ir.Model) -> bool:
+def _replaced_sizes(model: ir.Model, before: ir.Model) -> set[int]:
+    """The fixed sizes that have become others, or dynamic."""
     dims = (pair for _, old, new in _pairs(model, before) for pair in zip(old, new, strict=True))
-    return any(_size(old) not in (None, _size(new)) for old, new in dims)
+    return {size for old, new in dims if (size := _size(old)) is not None and size != _size(new)}
 
 
 def _flattened(model: ir.Model) -> ir.Model:
@@ -120,14 +121,14 @@ def _session(model: ir.Model) -> Session:
     return Session(model, optimize=False)
 
 
-def _trial(model: ir.Model, batch: int = 1) -> tuple[Feed, Outputs] | str:
-    """A feed that the model takes, with its answers; or why there is none."""
+def _trial(model: ir.Model, sizes: Sequence[int], batch: int = 1) -> tuple[Feed, Outputs] | str:
+    """A feed that the model takes, with its answers; or why there is none. `sizes` are tried for dynamic axes."""
     failures: list[str] = []
     is_fixed = all(value.shape is not None and None not in map(_size, value.shape) for value in required_inputs(model))
+    check_demands(model)
     try:
-        check_demands(model)
         session = _session(model)
-        for size in _TRIAL_SIZES[: 1 if is_fixed else None]:
+        for size in sizes[: 1 if is_fixed else None]:
             try:
                 feed = generate(model, size, batch=batch)
                 return feed, session.run(feed)
@@ -168,14 +169,17 @@ def refit(model: ir.Model, before: ir.Model) -> bool:
 
     Raises if the graph is written for the old sizes in a way that cannot be mended.
     """
-    if not changes_fixed_sizes(model, before) and not _misfit(_flattened(model.clone())):
+    replaced = _replaced_sizes(model, before)
+    if not replaced and not _misfit(_flattened(model.clone())):
         return False
     base, batches = _at_old_batch(_flattened(model), before)
     mended = bool(batches) and _mend(model, base, min(batches.values()))
     fault = _misfit(model)
-    trial = fault or _trial(model, batch=2 * max(batches.values(), default=1))
+    # An axis that was freed must take some size other than its old one.
+    sizes = [size for size in (*_TRIAL_SIZES, *(2 * size for size in sorted(replaced))) if size not in replaced]
+    trial = fault or _trial(model, sizes, 2 * max(batches.values(), default=1))
     if isinstance(trial, str):
-        if fault or mended or not isinstance(_trial(before), str):
+        if fault or mended or not isinstance(_trial(before, _TRIAL_SIZES), str):
             raise OnnxhoneError(f"the model is written for its old input sizes: {trial}", _EXPORT_AGAIN)
     elif mended:
         with suppress(RuntimeFailure, ValueError):

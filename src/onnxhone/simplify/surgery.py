@@ -184,3 +184,22 @@ def cut(model: ir.Model, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
     for value in (*graph.inputs, *graph.outputs):
         if value.shape is None and type(value.type) is ir.TensorType:
             raise OnnxhoneError(f"the rank of {value.name!r} is unknown", "cut elsewhere, or fix the input shapes")
+
+
+def reshape_and_cut(
+    model: ir.Model, shapes: Mapping[str, Sequence[int]], inputs: Sequence[str], outputs: Sequence[str]
+) -> None:
+    """The shapes of the old inputs come first, so that the tensors at the cut inherit them."""
+    declared = {name_of(value): value.shape for value in model.graph.inputs}
+    of_old = {name: shape for name, shape in shapes.items() if name in declared or not inputs}
+    if inputs:
+        fix_input_shapes(model, of_old)
+        cut(model, inputs, outputs)
+        fix_input_shapes(model, {name: shape for name, shape in shapes.items() if name not in of_old})
+        return
+    declare_inputs(model, of_old)
+    cut(model, (), outputs)
+    left = [value for value in model.graph.inputs if value.name in shapes]
+    for value in left:  # Only the part that is left need fit the new shapes.
+        value.shape = declared[name_of(value)]
+    fix_input_shapes(model, {name_of(value): shapes[name_of(value)] for value in left})

@@ -17,10 +17,9 @@ from onnxhone.model.load import data_names, load
 from onnxhone.model.save import save
 from onnxhone.model.tensors import Array
 from onnxhone.model.workspace import Workspace
+from onnxhone.targets.child_messages import gist
 from onnxhone.targets.ort import PATIENCE_SECONDS, RuntimeFailure
 from onnxhone.targets.runners.pipe import Tensors, receive, send
-
-_LONGEST_ERROR = 300
 
 
 class TimedOutputs(list[Any]):
@@ -29,12 +28,6 @@ class TimedOutputs(list[Any]):
     def __init__(self, outputs: Sequence[Array], seconds: float) -> None:
         super().__init__(outputs)
         self.seconds = seconds
-
-
-def _gist(text: str) -> str:
-    """The runtimes put their own source files and lines first, and the cause last."""
-    line = re.sub(r"[\s>]*\n[\s>]*", " ", text).strip()
-    return line if len(line) <= _LONGEST_ERROR else f"...{line[-_LONGEST_ERROR:]}"
 
 
 class Child:
@@ -65,7 +58,7 @@ class Child:
             reply = receive(self._process.stdout)
             if "error" not in reply[0]:
                 return reply
-            cause = _gist(f"{self._logged()}\n{reply[0]['error']}")
+            cause = gist(f"{self._logged()}\n{reply[0]['error']}")
         except (EOFError, OSError):
             cause = self._post_mortem()
         except ValueError:
@@ -92,7 +85,7 @@ class Child:
             return f"it gave no answer in {PATIENCE_SECONDS:g} s"
         errors = re.findall(r"^\w*Error\b.*", self._logged(), re.MULTILINE)
         if status > 0 and errors:
-            return _gist(errors[-1])
+            return gist(errors[-1])
         return f"it crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
 
     def close(self) -> None:

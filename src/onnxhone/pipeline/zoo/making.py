@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 from onnxhone.errors import OnnxhoneError
@@ -15,6 +14,7 @@ from onnxhone.pipeline.original import runtime_for
 from onnxhone.pipeline.outputs.claims import shelve_reports
 from onnxhone.pipeline.outputs.clearing import make_way
 from onnxhone.pipeline.outputs.shelf import Shelf
+from onnxhone.pipeline.watching import Reads, watching
 from onnxhone.pipeline.zoo.entries import Entry
 from onnxhone.pipeline.zoo.index import Index, file_digest
 from onnxhone.pipeline.zoo.keys import Table
@@ -22,9 +22,6 @@ from onnxhone.pipeline.zoo.presets import ORIGINAL
 from onnxhone.pipeline.zoo.records import Figures, Record, Used, record_path
 from onnxhone.pipeline.zoo.task import Task
 from onnxhone.pipeline.zoo.versions import packages_behind
-from onnxhone.pipeline.zoo.watching import Reads, watching
-from onnxhone.samples.streams import Watcher, script_watcher
-from onnxhone.scope import scoped
 
 REPORTS = "reports"
 
@@ -58,8 +55,7 @@ class _Maker:
             self._job = self._job.varied(options)
         else:
             self._job = None  # Free its memory first.
-            watcher: Watcher = partial(watching, self._reads)
-            with scoped(script_watcher, watcher):
+            with watching(self._reads):
                 job = Job(entry.model, options)
             self._job, self._shared, self._used = job, shared, self._used_by(job, entry)
         return self._job

@@ -7,13 +7,15 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import onnxhone
+from onnxhone.samples.streams import Watcher, script_watcher
+from onnxhone.scope import scoped
 
 # These open files through Python. Other libraries, such as OpenCV, may read them unseen.
 _SEEN_THROUGH = (sys.stdlib_module_names - {"ctypes", "multiprocessing", "concurrent", "sqlite3"}) | {"numpy", "PIL"}
@@ -118,8 +120,7 @@ def _suspects(reads: Reads, literals: set[str], homes: set[Path]) -> Iterator[Pa
 
 
 @contextmanager
-def watching(reads: Reads, script: Path) -> Iterator[None]:
-    """Add to `reads` what the block reads, with the script's own modules and the libraries that those import."""
+def _watching(reads: Reads, script: Path) -> Iterator[None]:
     _listen()
     _watched.append(reads)
     try:
@@ -135,3 +136,9 @@ def watching(reads: Reads, script: Path) -> Iterator[None]:
     reads.folders = set(filter(_is_users, reads.folders))
     if reads.started_process or reads.libraries - _SEEN_THROUGH:
         reads.suspected |= set(filter(_is_users, _suspects(reads, literals, {Path.cwd(), script.parent})))
+
+
+def watching(reads: Reads) -> AbstractContextManager[None]:
+    """Add to `reads` what the block's scripts read, with their own modules and the libraries that those import."""
+    watcher: Watcher = partial(_watching, reads)
+    return scoped(script_watcher, watcher)
