@@ -15,6 +15,7 @@ from onnxhone.measure.tally import Agreement
 from onnxhone.model.contract import Contract
 from onnxhone.model.load import load
 from onnxhone.pipeline.results import BuildResult, Measurement, VariantResult
+from onnxhone.report.terminal import print_build
 
 
 @pytest.fixture
@@ -107,7 +108,7 @@ def test_samples_that_the_model_itself_rejects(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_without_data_only_slim_is_verified_and_recommended(tmp_path):
+def test_without_data_only_slim_is_verified(tmp_path):
     model = encoder()
     before = model.SerializeToString()
     result = onnxhone.build(model, tmp_path)
@@ -115,7 +116,7 @@ def test_without_data_only_slim_is_verified_and_recommended(tmp_path):
         ("pass", None),
         *[("unverified", None)] * 2,
     ]
-    assert result.recommended.variant == "slim"
+    assert [variant.variant for variant in result.proven] == ["slim"]
     assert model.SerializeToString() == before
 
 
@@ -193,10 +194,12 @@ def test_a_stateful_model_is_judged_over_its_own_steps(tmp_path):
     exact = net.op("Einsum", "x", "w0", equation="ij,jk->ik")
     net.op("Add", net.input("state", [1, 64]), net.op("Abs", net.op("Sub", step, exact)), name="next")
     net.op("Add", net.op("Mul", step, np.float32(0.15)), "next", name="y")
+    net.constant(net.random(64, 64))  # Ballast, since a variant that keeps a weight twice must still be the smaller.
     model = net.model(y=[1, 64], next=[1, 64])
     data = [{"x": feed["x"]} for feed in noise(model, 160)]
     options = {
         "search": False,
+        "exclude": "Einsum",
         "task": lambda expected, got: 1 - np.square(expected[0] - got[0]).sum() / np.square(expected[0]).sum(),
     }
     alone = onnxhone.convert(model, tmp_path / "a.onnx", "int8-weights", data, input_values={"state": 0}, **options)
@@ -209,14 +212,35 @@ def test_a_misspelt_keyword_is_refused(tmp_path):
         onnxhone.convert(residual_cnn(), tmp_path / "out.onnx", min_agrement=0.9)
 
 
-@pytest.mark.parametrize(("agreement", "shipped"), [(0.992, "int8"), (0.986, "slim")])
-def test_a_provisional_variant_is_recommended_only_if_it_held_so_far(agreement, shipped):
-    def variant(name, verdict, size, kept):
-        found = Measurement("ort", "", verdict, agreement=Agreement(kept, 0.9, 1, 20), speedup=1)
-        return VariantResult(name, Path(name), verdict, "", 1, size, [found])
+def measured(name, verdict="pass", size=1, kept=1, speedup=1, noise=0):
+    found = Measurement("ort", "", verdict, agreement=Agreement(kept, 0.9, 1, 20), speedup=speedup, timing_noise=noise)
+    return VariantResult(name, Path(name), verdict, "", 1, size, [found])
 
-    variants = [variant("slim", "pass", 1, 1), variant("int8", "provisional", 0.25, agreement)]
-    assert BuildResult("m", 1, 0.99, "", 60, 20, variants).recommended.variant == shipped
+
+def built(*variants):
+    return BuildResult("m", 1, 0.99, "", 60, 20, variants)
+
+
+@pytest.mark.parametrize(("agreement", "shipped"), [(0.992, "int8"), (0.986, "fp16")])
+def test_a_provisional_variant_is_recommended_only_if_it_held_so_far(agreement, shipped):
+    result = built(measured("fp16", size=0.5), measured("int8", "provisional", 0.25, agreement))
+    assert result.recommended.variant == shipped
+
+
+@pytest.mark.parametrize(
+    ("figures", "advice"),
+    [
+        ({"size": 0.99, "speedup": 1.04}, "keep the original"),
+        ({"speedup": 1.3}, "Ship slim"),
+        ({"speedup": 1.3, "noise": 0.4}, "too noisy to rank the speeds"),
+        ({"speedup": 1.3, "noise": 0.4}, "keep the original"),
+    ],
+)
+def test_only_a_gain_is_recommended(capsys, figures, advice):
+    print_build(built(measured("slim", **figures)), "")
+    printed = capsys.readouterr().out
+    assert advice in printed
+    assert ("noisy" in printed) == ("noise" in figures)
 
 
 def test_a_decoder_is_also_judged_with_tokens_in_its_cache(tmp_path):

@@ -195,7 +195,7 @@ def test_json(files, capsys):
     assert main(["compare", "original.onnx", "damaged.onnx", "--data", "data", "--layers", "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     (found,) = report["comparisons"]
-    assert (report["format_version"], found["model"], found["verdict"]) == (1, "damaged.onnx", "fail")
+    assert (report["format_version"], found["model"], found["verdict"]) == (2, "damaged.onnx", "fail")
     assert (found["layers"]["culprit"], found["errors"][0]["output"]) == ("c", "y")
     assert found["measurements"][0]["agreement"]["samples"] == 12
 

@@ -1,13 +1,17 @@
+import json
+
 import numpy as np
 import onnx
 import pytest
 
 from onnxhone import OnnxhoneError
-from onnxhone.measure import tasks
-from onnxhone.measure.neighbours import Neighbours
-from onnxhone.measure.reference import Reference, keep
+from onnxhone.measure.hints import read_hints
 from onnxhone.measure.roles import find_roles
 from onnxhone.measure.tally import Tally, summarize
+from onnxhone.measure.tasks.classify import Classify
+from onnxhone.measure.tasks.reading import Example, sigmoid
+from onnxhone.measure.tasks.segment import Segment
+from onnxhone.measure.tasks.text import Text
 from onnxhone.model.load import load
 from onnxhone.model.shapes import infer_shapes
 
@@ -22,10 +26,14 @@ def softmax(logits, axis=-1):
     return np.exp(logits) / np.exp(logits).sum(axis, keepdims=True)
 
 
-def roles(graph, *outputs, task=None):
+def all_roles(graph, *outputs, task=None, hints=None):
     model = load(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> g {graph}'))
     infer_shapes(model)
-    return find_roles(model, [outputs], task)
+    return find_roles(model, [Example(outputs)], task, hints)
+
+
+def roles(*arguments, **options):
+    return [role for role in all_roles(*arguments, **options) if not role.is_second]
 
 
 def agreement(role, expected, got):
@@ -40,7 +48,7 @@ def ctc_frames(*classes):
 PEAKED = normal(4, 100) + 12 * np.eye(100, dtype=np.float32)[:4]
 CHANNELS_LAST = """(float[1,8,32,32] x, float[21,8,1,1] w) => (float[1,32,32,21] y)
     { c = Conv(x, w)  y = Transpose<perm=[0,2,3,1]>(c) }"""
-PIANO_ROLL = tasks.sigmoid(0.1 * normal(1, 172, 88) - np.linspace(2, 3, 88, dtype="f"))
+PIANO_ROLL = sigmoid(0.1 * normal(1, 172, 88) - np.linspace(2, 3, 88, dtype="f"))
 
 
 @pytest.mark.parametrize(
@@ -55,19 +63,19 @@ PIANO_ROLL = tasks.sigmoid(0.1 * normal(1, 172, 88) - np.linspace(2, 3, 88, dtyp
         ("(float[1,6,30] x) => (float[1,6,30] y) { y = Softmax(x) }", ctc_frames(0, 3, 0, 0, 4, 0), "text"),
         (
             "(float[1,1,32,32] x) => (float[1,1,32,32] y) { y = Sigmoid(x) }",
-            tasks.sigmoid(normal(1, 1, 32, 32)),
+            sigmoid(normal(1, 1, 32, 32)),
             "segment",
         ),
         (
             "(float[1,3,32,32] x) => (float[1,3,32,32] y) { y = Sigmoid(x) }",
-            tasks.sigmoid(normal(1, 3, 32, 32)),
+            sigmoid(normal(1, 3, 32, 32)),
             "tensor",
         ),
         ("(float[1,3,32,32] x) => (float[1,3,32,32] y) { y = Tanh(x) }", normal(1, 3, 32, 32), "tensor"),
         ("(float[4,100] x, float[4,1] s) => (float[4,100] y) { y = Div(x, s) }", softmax(PEAKED), "classify"),
         (
             "(float[1,32,32,1] x) => (float[1,32,32,1] y) { y = Sigmoid(x) }",
-            tasks.sigmoid(normal(1, 32, 32, 1)),
+            sigmoid(normal(1, 32, 32, 1)),
             "segment",
         ),
         (CHANNELS_LAST, 3 * normal(1, 32, 32, 21), "segment"),
@@ -94,19 +102,19 @@ def test_a_flip_costs_by_the_originals_probabilities():
     expected = np.log(np.float32([[0.5, 0.49, 0.01], [0.9, 0.06, 0.04]]))
     near_tie, blunder = expected[:, [1, 0, 2]], expected.copy()
     near_tie[1], blunder[1] = expected[1], expected[1, ::-1]
-    assert tasks.classify(expected, near_tie)[:2] == pytest.approx((1.39, 1.4))
-    assert tasks.classify(expected, blunder)[:2] == pytest.approx((0.54, 1.4))
+    assert Classify().compare(Example(expected), near_tie)[:2] == pytest.approx((1.39, 1.4))
+    assert Classify().compare(Example(expected), blunder)[:2] == pytest.approx((0.54, 1.4))
 
 
 def test_the_smooth_error_predicts_the_flips():
     logits, moves = RNG.uniform(-6, 6, (40_000, 2)).astype("f"), RNG.normal(0, 0.25, (40_000, 2)).astype("f")
-    tally = tasks.classify(logits, logits + moves)
+    tally = Classify().compare(Example(logits), logits + moves)
     assert tally.error == pytest.approx(tally.total - tally.agreeing, rel=0.25)
 
 
 def test_text_is_compared_after_decoding():
     def read(*classes):
-        return tasks.text(ctc_frames(1, 1, 0, 2, 0, 2, 3), ctc_frames(*classes), True, 0, False)[:2]
+        return Text(Classify(True)).compare(Example(ctc_frames(1, 1, 0, 2, 0, 2, 3)), ctc_frames(*classes))[:2]
 
     assert read(0, 1, 2, 2, 0, 2, 3) == (4, 4)
     assert read(1, 1, 0, 2, 2, 2, 3) == (3, 4)
@@ -115,7 +123,7 @@ def test_text_is_compared_after_decoding():
 def test_masks_are_compared_without_their_background():
     expected, got = np.zeros((2, 1, 1, 32, 32), np.float32)
     expected[..., :4, :4], got[..., :4, :2] = 0.9, 0.9
-    assert tasks.segment(expected, got, True, None)[:2] == (8, 16)
+    assert Segment(True).compare(Example(expected), got)[:2] == (8, 16)
 
 
 def test_masks_with_their_classes_last_are_compared_by_pixel():
@@ -193,16 +201,81 @@ def test_intervals_cover_the_truth():
     assert np.mean([agreement.low <= 0.95 <= agreement.high for agreement in found]) > 0.88
 
 
-def test_neighbours_are_kept_by_a_rotation_and_lost_by_noise():
-    vectors = normal(40, 1, 64)
-    reference = Reference([], [keep([vector]) for vector in vectors])
-    embed = roles("(float[1,64] x) => (float[1,64] embeds) { embeds = Neg(x) }", vectors[0])
+@pytest.mark.parametrize(("overlap", "kept"), [(0.97, 1), (0.8, 0.7), (0.55, 0.2), (0.4, 0)])
+def test_a_box_counts_by_the_iou_thresholds_that_it_clears(overlap, kept):
+    head = dense_head()
+    head[0, 2:4] /= 5
+    (role,), changed = roles(DENSE, head), head.copy()
+    changed[0, 2] *= overlap
+    assert agreement(role, [head], [changed]) == pytest.approx(kept, abs=1e-4)
 
-    def kept(others):
-        neighbours = Neighbours(reference, embed)
-        for index, vector in enumerate(others):
-            neighbours.watch(index, [vector])
-        return neighbours.kept()
 
-    assert kept(vectors[..., ::-1]) == 1
-    assert kept(RNG.standard_normal(vectors.shape)) < 0.3
+@pytest.mark.parametrize(("pixels", "low", "high"), [(1, 1, 1), (23, 0, 0.5)])
+def test_a_detections_keypoints_count_by_their_oks(pixels, low, high):
+    graph = """(float[1,4,200] b, float[1,1,200] s, float[1,34,200] k) => (float[1,39,200] y)
+        { p = Sigmoid(s)  y = Concat<axis=1>(b, p, k) }"""
+    rng = np.random.default_rng(0)
+    centres, scores = rng.uniform(100, 540, (1, 2, 200)), np.full((1, 1, 200), 1e-3)
+    scores[..., :3] = 0.9
+    points = np.tile(centres, (1, 17, 1)) + rng.uniform(-50, 50, (1, 34, 200))
+    head = np.concatenate([centres, rng.uniform(100, 200, (1, 2, 200)), scores, points], 1).astype("f")
+    (role,), changed = roles(graph, head), head.copy()
+    changed[0, 5:] += pixels
+    assert low <= agreement(role, [head], [changed]) <= high
+
+
+def test_logits_and_boxes_by_query_are_detections():
+    graph = "(float[1,9,5] a, float[1,9,4] b) => (float[1,9,5] logits, float[1,9,4] pred_boxes)"
+    logits, boxes = (
+        np.float32(9 * np.eye(5)[None, [4] * 7 + [0, 2]]),
+        np.float32(np.tile([0.5, 0.5, 0.1, 0.1], (1, 9, 1))),
+    )
+    (role,) = roles(graph + "{ logits = Neg(a)  pred_boxes = Sigmoid(b) }", logits, boxes)
+    unseen, seen = boxes.copy(), boxes.copy()
+    unseen[0, :7, 0] = seen[0, 7, 0] = 0.6
+    assert [agreement(role, [logits, boxes], [logits, moved]) for moved in (unseen, seen)] == pytest.approx([1, 0.5])
+
+
+LINEAR = "(float[4,8] x, float[8,12] w) => (float[4,12] {0}) {{ {0} = MatMul(x, w) }}"
+PICTURE = "(float[1,1,32,32] x) => (float[1,1,32,32] y) { y = Sigmoid(x) }"
+
+
+@pytest.mark.parametrize(
+    ("graph", "output", "tasks"),
+    [
+        (LINEAR.format("logits"), normal(4, 12), ["classify", "tensor", "multilabel"]),
+        ("(float[4,12] x) => (float[4,12] y) { y = Sigmoid(x) }", sigmoid(normal(4, 12)), ["multilabel", "tensor"]),
+        ("(float[4,1] x) => (float[4,1] y) { y = Sigmoid(x) }", sigmoid(normal(4, 1)), ["classify", "tensor"]),
+        (PICTURE, sigmoid(normal(1, 1, 32, 32)), ["segment", "tensor"]),
+        (LINEAR.format("landmarks"), normal(4, 12), ["keypoints", "tensor"]),
+        ("(float[1,17,2] x) => (float[1,17,2] y) { y = Neg(x) }", normal(1, 17, 2), ["keypoints", "tensor"]),
+        ("(float[9,4] x) => (float[9,4] box) { box = Abs(x) }", np.abs(normal(9, 4)), ["tensor", "detect"]),
+        ("(float[1,7,99] x) => (float[1,7,99] logits) { logits = Neg(x) }", normal(1, 7, 99), ["classify"]),
+    ],
+)
+def test_every_plausible_reading_counts_unless_the_task_is_named(graph, output, tasks):
+    assert [role.task for role in all_roles(graph, output)] == tasks
+    assert [role.task for role in all_roles(graph, output, task=tasks[0])] == tasks[:1]
+
+
+@pytest.mark.parametrize(
+    ("config", "metadata", "task", "names"),
+    [
+        ({"problem_type": "multi_label_classification", "id2label": {"3": "spam"}}, {}, "multilabel", {3: "spam"}),
+        ({"architectures": ["ViTForImageClassification"], "id2label": {"0": "LABEL_0"}}, {}, "classify", {}),
+        ({"architectures": ["BertForSequenceClassification"], "id2label": {"0": "fit"}}, {}, "tensor", {0: "fit"}),
+        ({}, {"task": "classify", "names": "{0: 'cat', 1: 'dog'}"}, "classify", {0: "cat", 1: "dog"}),
+    ],
+)
+def test_the_models_own_files_settle_the_task(tmp_path, config, metadata, task, names):
+    (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    (role,) = all_roles(LINEAR.format("logits"), normal(4, 12), hints=read_hints(metadata, tmp_path / "model.onnx"))
+    assert (role.task, role.names) == (task, names)
+
+
+def test_a_config_says_nothing_of_an_output_that_is_not_its_head(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["BertForMaskedLM"]}')
+    graph = "(float[1,5,64] x) => (float[1,5,64] last_hidden_state) { last_hidden_state = Neg(x) }"
+    assert [role.task for role in roles(graph, normal(1, 5, 64), hints=read_hints({}, tmp_path / "m.onnx"))] == [
+        "embed"
+    ]

@@ -46,10 +46,11 @@ def test_a_plan_that_does_not_hold_is_rejected_and_can_be_accepted(tmp_path):
     assert output.read_bytes() == result.path.read_bytes()
 
 
-def test_a_time_limit_verifies_the_plan_so_far(tmp_path):
+def test_a_time_limit_falls_back_to_a_plan_that_holds(tmp_path):
     model = with_one_fragile_layer()
     result = onnxhone.convert(model, tmp_path / "out.onnx", to="int8-static", data=noise(model), time_limit=0)
-    assert result.verdict == "fail"
+    assert result.verdict == "pass"
+    assert result.size < 0.6
     assert any("cut short" in note for note in result.notes)
 
 

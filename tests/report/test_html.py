@@ -98,7 +98,7 @@ def test_a_share_short_of_the_limit_is_not_rounded_up_to_it():
 
 def test_both_reports_are_written(tmp_path):
     write_reports(crowded(3, HOSTILE), tmp_path / "net.v2")
-    assert json.loads((tmp_path / "net.v2.report.json").read_bytes())["format_version"] == 1
+    assert json.loads((tmp_path / "net.v2.report.json").read_bytes())["format_version"] == 2
     assert (tmp_path / "net.v2.report.html").read_text("utf-8").startswith("<!DOCTYPE html>")
 
 

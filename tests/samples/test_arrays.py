@@ -40,8 +40,8 @@ def test_stacks_are_split_and_a_missing_batch_axis_is_added(tmp_path, dims, arra
 
 
 def test_one_of_several_files_is_not_split_on_an_unnamed_axis(tmp_path):
-    for name in "ab":
-        np.save(tmp_path / name, BLOCK)
+    for offset, name in enumerate("ab"):
+        np.save(tmp_path / name, BLOCK + offset)
     assert [feed["x"].shape for feed in feeds(read("float[n,2,3] x", tmp_path))] == [(4, 2, 3)] * 2
 
 

@@ -129,7 +129,7 @@ def test_an_endless_iterator_is_drawn_from_and_left():
 def test_samples_are_not_held_in_memory():
     model, size = model_with("float[1,N] x"), 2**16
     tracemalloc.start()
-    dataset = read(model, ({"x": np.arange(size, dtype=np.float32)[None]} for _ in range(64)))
+    dataset = read(model, ({"x": np.arange(size, dtype=np.float32)[None] + n} for n in range(64)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(dataset.held_out) == 16 and peak < 8 * size * 4

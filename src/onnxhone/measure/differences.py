@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxhone.measure import tasks
 from onnxhone.measure.reference import Reference, answer
+from onnxhone.measure.roles import Role, new_non_number
+from onnxhone.measure.tasks.labels import Labels
+from onnxhone.measure.tasks.tensor import Tensor
 from onnxhone.model.tensors import Array
 from onnxhone.samples.feeds import Run
 
@@ -23,14 +25,12 @@ class OutputError:
 
 def relative_error(expected: Array, got: Array) -> float:
     """1 where nothing of the tensor is left: it is zeros, noise, NaN or of another shape."""
-    compare = tasks.tensor if expected.dtype.kind in "fiub" else tasks.equal
-    with np.errstate(all="ignore"):
-        tally = tasks.broken(expected, got) or compare(expected, got)
+    tally = Role("", (0,), Tensor() if expected.dtype.kind in "fiub" else Labels(), ()).compare([expected], [got])
     return math.sqrt(tally.error / tally.weight) if tally.weight else 0.0
 
 
 def _largest_difference(expected: Array, got: Array) -> float | None:
-    if expected.dtype.kind not in "fiub" or expected.shape != got.shape or tasks.has_new_nans(expected, got):
+    if expected.dtype.kind not in "fiub" or expected.shape != got.shape or new_non_number(expected, got):
         return None
     finite = np.isfinite(expected)
     return float(np.abs(expected[finite].astype(np.float64) - got[finite]).max(initial=0))

@@ -16,6 +16,7 @@ _CACHE_MATTERS_SECONDS = 0.2
 class Latency:
     milliseconds: float
     speedup: float  # Over the first model.
+    noise: float = 0.0  # By what share the speed-up differs between the start, the middle and the end of the timing.
 
 
 def paired_latency(runs: Sequence[Run], feed: Feed, seconds: float = 1.5) -> list[Latency]:
@@ -33,5 +34,14 @@ def paired_latency(runs: Sequence[Run], feed: Feed, seconds: float = 1.5) -> lis
         while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < deadline):
             # A quick model runs twice, since the first run only wins back the cache from the others.
             rounds.append([min(timed(run) for _ in range(1 + quick)) for run in runs])
-    undisturbed = [sorted(times)[len(times) // 10] for times in zip(*rounds, strict=True)]
-    return [Latency(1000 * seconds, undisturbed[0] / seconds) for seconds in undisturbed]
+    undisturbed = _first_deciles(rounds)
+    thirds = [_first_deciles(rounds[len(rounds) * third // 3 : len(rounds) * (third + 1) // 3]) for third in range(3)]
+    ratios = zip(*([times[0] / each for each in times] for times in thirds), strict=True)
+    return [
+        Latency(1000 * each, undisturbed[0] / each, max(own) / min(own) - 1)
+        for each, own in zip(undisturbed, ratios, strict=True)
+    ]
+
+
+def _first_deciles(rounds: Sequence[Sequence[float]]) -> list[float]:
+    return [sorted(times)[len(times) // 10] for times in zip(*rounds, strict=True)]

@@ -7,8 +7,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxhone.model.tensors import Array
+
 Z = 1.645  # Each end of an interval holds with 95% confidence.
+Z_AGAIN = 2.1  # For a second look at more samples, since each look is another chance to pass by luck.
 FEWEST_SAMPLES = 4  # Below this, the spread between samples says nothing.
+
+
+class Parts(NamedTuple):
+    """One sample's answers by class or channel."""
+
+    keys: Array
+    kept: Array
+    total: Array
+
+    @classmethod
+    def of(cls, keys: Array, kept: Array) -> "Parts":
+        """From single answers, each with its class and the share of it that is kept."""
+        distinct, places = np.unique(keys, return_inverse=True)
+        return cls(distinct, np.bincount(places.ravel(), kept.ravel()), np.bincount(places.ravel()))
 
 
 class Tally(NamedTuple):
@@ -19,9 +36,15 @@ class Tally(NamedTuple):
     error: float  # A smooth, squared error, which adds up over independent causes and which searches can follow.
     weight: float  # error / weight is about the share of the agreement that such a change costs.
     stake: float = 0.0  # Where answers flip: the share of one answer that a change this large could cost.
+    parts: Parts | None = None
+    fault: str = ""  # What the variant gives, if no other sample can make up for it.
 
 
-ALL_LOST = Tally(0, 1, 1, 1, 1)
+ALL_LOST, NOTHING = Tally(0, 1, 1, 1, 1), Tally(0, 0, 0, 0)
+
+
+def _columns(tallies: Sequence[Tally]) -> Array:
+    return np.array([tally[:5] for tally in tallies], np.float64).reshape(-1, 5).T
 
 
 def smooth_error(tallies: Sequence[Tally], errorless_weight: float = 0) -> float:
@@ -49,29 +72,29 @@ class Agreement:
 
 def standard_error(tallies: Sequence[Tally]) -> float:
     """Of the agreement, from the spread between samples."""
-    agreeing, total = np.array(tallies, np.float64)[:, :2].T
+    agreeing, total = _columns(tallies)[:2]
     count, residuals = np.count_nonzero(total), agreeing - total * agreeing.sum() / total.sum()
     return math.sqrt(np.square(residuals).sum() * count / max(int(count) - 1, 1)) / float(total.sum())
 
 
-def summarize(tallies: Sequence[Tally]) -> Agreement | None:
+def summarize(tallies: Sequence[Tally], z: float = Z) -> Agreement | None:
     """None where the samples gave no answers to compare."""
-    agreeing, total, _, _, stakes = np.array(tallies, np.float64).reshape(-1, len(Tally._fields)).T
+    agreeing, total, _, _, stakes = _columns(tallies)
     if not total.sum():
         return None
     count, value = int(np.count_nonzero(total)), float(np.clip(agreeing.sum() / total.sum(), 0, 1))
-    reach = Z * (1 + 1.25 / max(count - 1, 1)) * standard_error(tallies)  # Close to Student's t.
+    reach = z * (1 + 1.25 / max(count - 1, 1)) * standard_error(tallies)  # Close to Student's t.
     low, high = value - reach, value + reach
     if stake := float(stakes.max()):
         # Flips are rare events: that none was seen does not make the variance zero.
-        flips_low, flips_high = _wilson(value, float(total.sum()) / stake)
+        flips_low, flips_high = wilson(value, float(total.sum()) / stake, z)
         low, high = min(low, flips_low), max(high, flips_high)
     if count < FEWEST_SAMPLES and value < 1:
         low, high = min(low, 1 - 4 * (1 - value)), max(high, 1 - (1 - value) / 4)
     return Agreement(value, max(low, 0.0), min(high, 1.0), count)
 
 
-def _wilson(share: float, trials: float) -> tuple[float, float]:
-    centre = (share * trials + Z**2 / 2) / (trials + Z**2)
-    reach = Z * math.sqrt(share * (1 - share) * trials + Z**2 / 4) / (trials + Z**2)
+def wilson(share: float, trials: float, z: float = Z) -> tuple[float, float]:
+    centre = (share * trials + z**2 / 2) / (trials + z**2)
+    reach = z * math.sqrt(share * (1 - share) * trials + z**2 / 4) / (trials + z**2)
     return centre - reach, centre + reach

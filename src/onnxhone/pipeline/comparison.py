@@ -17,6 +17,7 @@ from onnxhone.model.save import stored_size
 from onnxhone.pipeline import verdict
 from onnxhone.pipeline.original import Original, targets_of
 from onnxhone.pipeline.results import Judged, Measurement, Verdict
+from onnxhone.pipeline.running import adapted
 from onnxhone.targets.ort import RuntimeFailure
 from onnxhone.targets.runtimes import ONNX_RUNTIME
 
@@ -102,7 +103,7 @@ class Other:
         names = [name_of(value) for value in original.model.graph.outputs]
         try:
             with runtime.load(model if runtime is ONNX_RUNTIME else self._stored) as run:
-                errors = output_errors(names, reference, verdict.adapted(run, model, original.model))
+                errors = output_errors(names, reference, adapted(run, model, original.model))
             found = replace(found, errors=errors)
             if layers:
                 feeds = [sample.read() for sample in reference.samples[:_LAYER_SAMPLES]]

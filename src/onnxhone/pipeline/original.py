@@ -1,9 +1,10 @@
 """The user's model with its samples and its answers: what every variant is made from and judged against."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import compress
 from pathlib import Path
 
 import onnx
@@ -13,8 +14,12 @@ from onnxhone import progress
 from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError
 from onnxhone.measure import variations
+from onnxhone.measure.hints import Hints, read_hints
 from onnxhone.measure.reference import Reference, keep
 from onnxhone.measure.roles import Role, find_roles
+from onnxhone.measure.stand_in import StandIn, try_stand_in
+from onnxhone.measure.survey import traits_of, work_of
+from onnxhone.measure.tasks.reading import Unjudged
 from onnxhone.model.builder import Names
 from onnxhone.model.contract import Contract, checker_complaint, freeze_weight_inputs
 from onnxhone.model.graph import all_nodes
@@ -24,17 +29,23 @@ from onnxhone.model.save import stored_size
 from onnxhone.model.shape_specs import parse_shapes
 from onnxhone.model.shapes import infer_shapes
 from onnxhone.pipeline.options import Options
-from onnxhone.samples.dataset import read_dataset
+from onnxhone.pipeline.running import Runner
+from onnxhone.samples.dataset import TEST_LIMIT, read_dataset
 from onnxhone.samples.feeds import Feed, Outputs, Sample, play
 from onnxhone.samples.generated import generate
+from onnxhone.samples.rare import Traits
 from onnxhone.simplify.surgery import fix_input_shapes
-from onnxhone.targets.ort import RuntimeFailure, Session, Setup, configured
+from onnxhone.targets.ort import RuntimeFailure, Setup, configured
 from onnxhone.targets.table import PAIRWISE_SAFE_LIMIT, Target, find_targets
 
 _EXAMPLES = 8
 _VARIATIONS = 4
 _GENERATED_SIZES = (32, 64, 224, 256, 512, 640, 1)
+_ROWS = (1, 2, 0, 1)
 _RANDOM_ERROR = 1e-6
+_SURVEY_WORK, _VERDICT_WORK = 2e12, 1e13  # Multiply-adds: on two cores, about half a minute and a few minutes.
+_GROWTH = 4  # Of the held-out samples at each look. Few looks leave few chances to pass by luck.
+_MORE = ", and then "
 
 
 def targets_of(options: Options) -> list[Target]:
@@ -66,7 +77,9 @@ class Original:
         if options.check or options.data is not None:
             check_demands(self.model)
         self.contract = Contract.of(self.model)
-        self.dataset = read_dataset(self.model, self.location, options.data_options(), calibrating)
+        self.run = Runner(self.model if options.input_shapes else self.as_loaded)
+        self.dataset = read_dataset(self.model, self.location, options.data_options(), calibrating, self)
+        self._further: list[Reference] = []
 
     def _prepared(self) -> ir.Model:
         """With the interface that the variants are to have."""
@@ -74,7 +87,7 @@ class Original:
         if frozen := freeze_weight_inputs(model):
             progress.say(f"{frozen} weights were listed as inputs; the variants treat them as constants")
         if self.options.input_shapes:
-            fix_input_shapes(model, parse_shapes(self.options.input_shapes))
+            fix_input_shapes(model, parse_shapes(self.options.input_shapes, partial=True))
         names = Names(model.graph)
         for node in all_nodes(model.graph):
             node.name = node.name or names.fresh(node.op_type)
@@ -93,36 +106,63 @@ class Original:
         return checker_complaint(self.model) is None
 
     @cached_property
-    def _loaded(self) -> Session | RuntimeFailure:
-        try:
-            return Session(self.as_loaded, threads=1)
-        except RuntimeFailure as failure:
-            return failure
-
-    @cached_property
     def why_not_runnable(self) -> str | None:
-        return self._loaded.cause if isinstance(self._loaded, RuntimeFailure) else None
+        return self.run.failure
 
     def unload(self) -> None:
         """The runtime maps the original's files, which Windows then refuses to replace."""
-        vars(self).pop("_loaded", None)
+        self.run.unload()
 
-    def run(self, feed: Feed) -> Outputs:
-        if isinstance(self._loaded, RuntimeFailure):
-            raise self._loaded
-        return self._loaded.run(feed)
-
-    def _record(self, samples: Sequence[Sample]) -> Reference:
+    def _answer(self, feed: Feed) -> Outputs:
         try:
-            return Reference.record(self.run, samples, self.dataset.state)
+            return self.run(feed)
         except RuntimeFailure as failure:
             raise OnnxhoneError(
                 f"the original does not take the samples. {failure.cause}", "check their shapes and values"
             ) from None
 
+    def _record(self, samples: Sequence[Sample], state: Mapping[str, int]) -> Reference:
+        self.run.settle_on(samples[0].read())
+        return Reference.record(self._answer, samples, state)
+
+    def _find_roles(self, reference: Reference) -> list[Role]:
+        shaped = self.model.clone()
+        infer_shapes(shaped)
+        return find_roles(shaped, list(reference.examples[:_EXAMPLES]), self.options.task, self._hints)
+
+    @cached_property
+    def _hints(self) -> Hints:
+        return read_hints(self.model.metadata_props, self.location)
+
+    def affordable(self, typical: Sample, work: float = _SURVEY_WORK) -> int:
+        scale = max(self.options.calib_limit / Options.calib_limit, 1)
+        return 0 if self.why_not_runnable else int(scale * work / work_of(self.model, typical.read()))
+
+    def traits(self, samples: Sequence[Sample]) -> list[Traits]:
+        return traits_of(self._answer, samples, self._find_roles(self._record(samples[:_EXAMPLES], {})))
+
     @cached_property
     def held_out(self) -> Reference | None:
-        return self._record(self.dataset.held_out) if self.dataset.held_out else None
+        return self._record(self.dataset.held_out, self.dataset.state) if self.dataset.held_out else None
+
+    @cached_property
+    def most_held_out(self) -> int:
+        """How far a verdict goes on drawing."""
+        return min(self.affordable(self.dataset.held_out[0], _VERDICT_WORK), max(TEST_LIMIT, self.options.calib_limit))
+
+    def further(self, look: int) -> Reference | None:
+        """The samples that a verdict's next look adds, counting from 0. None if there are no more."""
+        if look == len(self._further):
+            assert self.held_out is not None
+            dataset, taken = self.dataset, sum(len(each.samples) for each in self._further)
+            wanted = min(_GROWTH * len(dataset.held_out), self.most_held_out) - len(self.held_out.samples)
+            if wanted <= taken or not (samples := dataset.reserve.first(wanted)[taken:]):
+                return None
+            more = self._record(samples, dataset.state) if dataset.state else Reference.live(self._answer, samples)
+            self._further.append(more)
+            description = dataset.description.partition(_MORE)[0] + f"{_MORE}{taken + len(samples)} more"
+            self.dataset = replace(dataset, held_out=[*dataset.held_out, *samples], description=description)
+        return self._further[look]
 
     @cached_property
     def generated(self) -> Reference | None:
@@ -131,6 +171,8 @@ class Original:
         for size in _GENERATED_SIZES:
             try:
                 feeds = [generate(self.model, size, seed, shapes) for seed in range(2)]
+                if size == _GENERATED_SIZES[0]:
+                    self.run.settle_on(feeds[0])
                 return Reference.record(self.run, [Sample("generated", partial(dict, feed)) for feed in feeds], {})
             except OnnxhoneError:
                 continue
@@ -149,44 +191,71 @@ class Original:
     @cached_property
     def _examples(self) -> Reference | None:
         samples = self.dataset.calibration[:_EXAMPLES]
-        return self._record(samples) if samples else self.held_out or self.generated
+        return self._record(samples, self.dataset.state) if samples else self.held_out or self.generated
 
     @cached_property
     def all_roles(self) -> list[Role]:
-        if self._examples is None:
-            return []
-        shaped = self.model.clone()
-        infer_shapes(shaped)
-        return find_roles(shaped, self._examples.examples(_EXAMPLES), self.options.task)
+        return [] if self._examples is None else self._find_roles(self._examples)
+
+    @cached_property
+    def _is_steady(self) -> list[bool]:
+        """Whether the original agrees with itself in each role, as it does not where it draws random numbers."""
+        again = self._examples.only([0]).score(self.run, self.all_roles).rows[0] if self._examples else ()
+        random = {
+            role.outputs
+            for role, tally in zip(self.all_roles, again, strict=True)
+            if tally.error > _RANDOM_ERROR * tally.weight
+        }
+        return [role.outputs not in random for role in self.all_roles]
 
     @cached_property
     def roles(self) -> list[Role]:
-        """Without those on which the original disagrees with itself, as it does where it draws random numbers."""
-        if self._examples is None:
-            return []
-        again = self._examples.only([0]).score(self.run, self.all_roles)
-        steady = (tallies[0].error <= _RANDOM_ERROR * tallies[0].weight for tallies in again.tallies)
-        return [role for role, is_steady in zip(self.all_roles, steady, strict=True) if is_steady]
+        return list(compress(self.all_roles, self._is_steady))
 
     @property
     def random_roles(self) -> list[Role]:
-        return [role for role in self.all_roles if role not in self.roles]
+        return [role for role, steady in zip(self.all_roles, self._is_steady, strict=True) if not steady]
+
+    @cached_property
+    def judging_roles(self) -> list[Role]:
+        """For the verdict. A random output can still be held to giving numbers."""
+        roles = self.roles
+        if self.held_out is not None and self._examples is not None:
+            roles = self.held_out.fitted(roles, *[self._examples] * (self._examples is not self.held_out))
+        return [*roles, *(replace(role, reading=Unjudged(), where=None, is_second=True) for role in self.random_roles)]
+
+    @cached_property
+    def stand_in(self) -> StandIn:
+        reference = self.held_out or self.generated
+        assert reference is not None
+        return try_stand_in(reference, self.judging_roles, 1 - self.options.min_agreement)
 
     @cached_property
     def variations(self) -> dict[str, Reference]:
         """Held-out samples in the other shapes that the model takes."""
         reference = self.held_out or self.generated
-        samples = reference.samples[:_VARIATIONS] if reference and not self.dataset.state else []
+        if reference is None or self.dataset.state:
+            return {}
+        samples = reference.samples
+        by_size = sorted(samples, key=lambda sample: -sum(extent.size for extent in sample.extents.values()))
+        # Each row is tried, beside samples whose answers would not do for it.
+        batches = [
+            ([samples[own if place == row else other] for place in range(max(row + 1, 2))], row)
+            for (own, other), row in zip(self.stand_in.telling, _ROWS, strict=False)
+        ]
         found = {
-            "at a second size": variations.resized(self.model, self.run, samples),
-            "in a batch": variations.batched(self.model, self.run, samples),
-            "with a cached past": variations.cached(self.model, self.run, samples),
+            "at a second size": variations.smaller(self.model, self.run, samples[:_VARIATIONS]),
+            "at a larger size": variations.larger(self.model, self.run, by_size[: _VARIATIONS // 2]),
+            "in a batch": variations.batched(self.model, self.run, batches),
+            "with a cached past": variations.cached(self.model, self.run, samples[:_VARIATIONS]),
         }
         return {where: reference for where, reference in found.items() if reference is not None}
 
     @cached_property
     def padded_calibration(self) -> Reference | None:
-        return variations.batched(self.model, self.run, self.calibration[: 6 * _VARIATIONS], only_padded=True)
+        samples = self.calibration[: 6 * _VARIATIONS]
+        batches = [([sample, samples[(at + 1) % len(samples)]], 0) for at, sample in enumerate(samples)]
+        return variations.batched(self.model, self.run, batches, only_padded=True)
 
 
 def _read(stored: dict[str, ir.TensorProtocol]) -> Feed:

@@ -11,6 +11,7 @@ from onnxhone.precision.plan import Plan
 Verdict = Literal["pass", "provisional", "fail", "unverified"]
 
 _SAME_SPEED = 1.05
+_SMALLER, _FASTER = 0.95, 1.1
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class OutputResult:
     outputs: str
     task: str
     agreement: Agreement | None
+    lost: Sequence[str] = ()  # Classes and channels that are lost beyond chance, in words.
+    unseen: Sequence[str] = ()  # Classes that no held-out sample showed.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class SampleResult:
     label: str
     agreement: float | None
     picture: Callable[[], bytes] | None = field(default=None, repr=False)
+    drawing: Callable[[], bytes | None] | None = field(default=None, repr=False)  # Both answers, the original's first.
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Measurement:
     milliseconds: float | None = None
     worst_samples: Sequence[SampleResult] = ()
     notes: Sequence[str] = ()  # What the figures leave out.
+    timing_noise: float = 0.0  # By what share the speed-up moved while it was measured.
+    accepted_at: float | None = None  # If it failed on its agreement alone, a limit at which it would not.
 
 
 class Judged:
@@ -58,6 +64,20 @@ class Judged:
     @property
     def speedup(self) -> float | None:
         return self.measurements[0].speedup if self.measurements else None
+
+    @property
+    def timing_noise(self) -> float:
+        return self.measurements[0].timing_noise if self.measurements else 0
+
+    @property
+    def accepted_at(self) -> float | None:
+        limits = [found.accepted_at for found in self.measurements if found.verdict == "fail"]
+        return min(filter(None, limits)) if limits and all(limits) else None
+
+    @property
+    def gains(self) -> bool:
+        """Whether it is smaller or faster than the original, by more than a timing could be wrong."""
+        return self.size < _SMALLER or (self.speedup or 1) > _FASTER + self.timing_noise
 
     @property
     def ok(self) -> bool:
@@ -106,14 +126,28 @@ class BuildResult:
         return all(variant.ok for variant in self.variants)
 
     @property
-    def recommended(self) -> VariantResult | None:
-        """Of those that hold the agreement, the smallest that is about as fast as the fastest."""
-        proven = [
+    def proven(self) -> list[VariantResult]:
+        return [
             variant
             for variant in self.variants
             if variant.verdict == "pass"
             or (variant.verdict == "provisional" and (variant.agreement or 0) >= self.min_agreement)
         ]
-        fastest = max((variant.speedup or 1 for variant in proven), default=1)
-        quick = [variant for variant in proven if (variant.speedup or 1) * _SAME_SPEED >= fastest]
+
+    @property
+    def recommended(self) -> VariantResult | None:
+        """Of those that hold the agreement and gain something, the smallest that is about as fast as the fastest."""
+        gaining = [variant for variant in self.proven if variant.gains]
+        fastest = max((variant.speedup or 1 for variant in gaining), default=1)
+        quick = [variant for variant in gaining if (variant.speedup or 1) * _SAME_SPEED >= fastest]
         return min(quick, key=lambda variant: variant.size, default=None)
+
+    @property
+    def too_noisy_to_rank(self) -> bool:
+        """Whether the timings moved by enough to change which is fastest, the original included."""
+        timed = [(1.0, 0.0), *((each.speedup, each.timing_noise) for each in self.proven if each.speedup)]
+        fastest, *others = sorted(timed, reverse=True)
+        return any(
+            (noise := fastest[1] + own) > _SAME_SPEED - 1 and fastest[0] < speedup * (1 + noise)
+            for speedup, own in others
+        )

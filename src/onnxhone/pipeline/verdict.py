@@ -10,40 +10,25 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxhone.measure.latency import paired_latency
-from onnxhone.measure.neighbours import NEAREST, Neighbours
-from onnxhone.measure.reference import Reference, Score
-from onnxhone.measure.tally import FEWEST_SAMPLES
+from onnxhone.measure.reference import Reference
+from onnxhone.measure.roles import NON_NUMBERS
 from onnxhone.model import hub
 from onnxhone.model.contract import Contract, checker_complaint
-from onnxhone.model.graph import name_of
 from onnxhone.model.shapes import infer_shapes
 from onnxhone.pipeline.original import Original
-from onnxhone.pipeline.results import Measurement, OutputResult, SampleResult, Verdict
+from onnxhone.pipeline.results import Measurement, Verdict
+from onnxhone.pipeline.running import adapted
+from onnxhone.pipeline.trial import Trial
 from onnxhone.precision.retype import has_half, widened
-from onnxhone.samples.feeds import Feed, Outputs, Run
+from onnxhone.samples.feeds import Feed, Run
 from onnxhone.targets.ort import RuntimeFailure
 from onnxhone.targets.runtimes import ONNX_RUNTIME, Runtime
 from onnxhone.targets.table import Target
 
 _GROSS_ERROR = 0.25
 _VARIATION_LEEWAY, _VARIATION_FLOOR = 5, 0.05  # So few samples can only show that a shape breaks the variant.
-_WORST_SAMPLES = 6
+_UNOPTIMIZED = "judged and timed with ONNX Runtime's graph optimizations off, as the original needs"
 SEVERITY: Sequence[Verdict] = ("pass", "provisional", "unverified", "fail")
-
-
-def adapted(run: Run, model: ir.Model, original: ir.Model) -> Run:
-    """Take and give the original's types, where an option changed them."""
-    inputs = {name_of(value): value.dtype for value in model.graph.inputs}
-    feeds = {
-        name: dtype.numpy()
-        for value in original.graph.inputs
-        if (dtype := inputs.get(name := name_of(value))) is not None and dtype != value.dtype
-    }
-
-    def converting(feed: Feed) -> Outputs:
-        return run({name: array.astype(feeds[name]) if name in feeds else array for name, array in feed.items()})
-
-    return converting if feeds else run
 
 
 def truly_half(model: ir.Model) -> ir.Model | None:
@@ -53,72 +38,31 @@ def truly_half(model: ir.Model) -> ir.Model | None:
     return widened(typed, keep_rounding=True) if has_half(typed) else None
 
 
-def _decide(score: Score, original: Original) -> tuple[Verdict, str]:
-    limit, worst = original.options.min_agreement, score.worst
-    if worst is not None and worst.high < limit:
-        return "fail", f"it keeps {worst.value:.1%} of the answers, and {limit:.1%} are needed"
-    if random := original.random_roles:
-        return "unverified", f"the original gives another {random[0].label} on every run"
-    silent = [role.label for role, found in zip(score.roles, score.agreements, strict=True) if found is None]
-    if silent or worst is None:
-        return "unverified", f"no held-out sample gives an answer in {', '.join(silent)}; add some that do"
-    if worst.low >= limit and worst.samples >= FEWEST_SAMPLES:
-        return "pass", ""
-    needed = worst.samples_to_settle(limit, len(score.tallies[0]))
-    return "provisional", f"too few samples to be sure; about {needed} held-out ones would settle it"
-
-
-def _worst_samples(score: Score, reference: Reference) -> list[SampleResult]:
-    def agreement(index: int) -> float | None:
-        return min(
-            (tallies[index].agreeing / tallies[index].total for tallies in score.tallies if tallies[index].total),
-            default=None,
-        )
-
-    samples = {index: reference.samples[index] for index in score.worst_samples()[:_WORST_SAMPLES]}
-    return [SampleResult(sample.label, agreement(index), sample.picture) for index, sample in samples.items()]
-
-
-def _answers(run: Run, original: Original, blank: Measurement, exact: bool) -> Measurement:
-    if original.held_out is None:
-        if original.generated is not None and original.generated.score(run, original.roles).plain_error > _GROSS_ERROR:
-            return replace(
-                blank, verdict="fail", reason="it gives NaN or gross errors on generated inputs; try it with --data"
-            )
-        reason = (
-            "there are no held-out samples; give --data"
-            if original.generated
-            else "there is no --data, and the original takes no generated input"
-        )
-        return replace(blank, verdict="pass" if exact else "unverified", reason="" if exact else reason)
-    neighbours = Neighbours(original.held_out, () if exact else original.roles)
-    score = original.held_out.score(run, original.roles, "Judging on held-out samples", neighbours.watch)
-    if (kept := neighbours.kept()) is not None:
-        note = f"it keeps {kept:.1%} of each sample's {NEAREST} nearest neighbours"
-        blank = replace(blank, notes=[*blank.notes, note])
-    verdict, reason = _decide(score, original)
-    if exact and verdict != "fail":
-        verdict, reason = "pass", ""
-    return replace(
-        blank,
-        verdict=verdict,
-        reason=reason,
-        agreement=score.worst if verdict != "unverified" else None,
-        outputs=[
-            OutputResult(role.label, role.task, found)
-            for role, found in zip(score.roles, score.agreements, strict=True)
-        ],
-        worst_samples=_worst_samples(score, original.held_out),
+def _without_data(run: Run, original: Original, blank: Measurement, exact: bool) -> Measurement:
+    if original.generated is not None:
+        score = original.generated.score(run, original.judging_roles)
+        if (fault := next(score.faults(), None)) or score.plain_error > _GROSS_ERROR:
+            found = fault.what if fault else "gross errors"
+            return replace(blank, verdict="fail", reason=f"it gives {found} on generated inputs; try it with --data")
+    reason = (
+        "there are no held-out samples; give --data"
+        if original.generated
+        else "there is no --data, and the original takes no generated input"
     )
+    return replace(blank, verdict="pass" if exact else "unverified", reason="" if exact else reason)
 
 
 def _variation_fault(run: Run, original: Original, where: str) -> str | None:
     allowed = max(_VARIATION_LEEWAY * (1 - original.options.min_agreement), _VARIATION_FLOOR)
     try:
-        error = original.variations[where].score(run, original.roles).plain_error
+        score = original.variations[where].score(run, original.judging_roles)
     except RuntimeFailure as failure:
         return f"it does not run {where}. {failure.cause}"
-    return f"its answers differ {where}" if error > (allowed if original.held_out else _GROSS_ERROR) else None
+    if non_number := next((fault.what for fault in score.faults() if fault.what in NON_NUMBERS), None):
+        return f"it gives {non_number} {where}"
+    return (
+        f"its answers differ {where}" if score.plain_error > (allowed if original.held_out else _GROSS_ERROR) else None
+    )
 
 
 def _original_on(runtime: Runtime, original: Original, threads: int, loaded: ExitStack) -> Run | None:
@@ -126,9 +70,11 @@ def _original_on(runtime: Runtime, original: Original, threads: int, loaded: Exi
     if runtime is ONNX_RUNTIME and threads == 1:
         return original.run
     location, reference = original.location, original.held_out or original.generated
-    stored = original.as_loaded if location is None or hub.is_on_hub(location) else Path(location)
+    model = original.run.model
+    is_as_stored = model is original.as_loaded and runtime is not ONNX_RUNTIME and not hub.is_on_hub(location or "")
     try:
-        run = loaded.enter_context(runtime.load(stored, threads))
+        stored = Path(location) if is_as_stored and location is not None else model
+        run = adapted(loaded.enter_context(runtime.load(stored, threads)), model, original.model)
         if reference is not None:
             run(typical_feed(reference))
     except RuntimeFailure:
@@ -150,7 +96,10 @@ def _run_on(
         rounded = truly_half(model) if native and not exact else None
         run = as_written if rounded is None else start(rounded)
         with np.errstate(all="ignore"):
-            found = _answers(run, original, blank, exact)
+            if original.held_out is None:
+                found = _without_data(run, original, blank, exact)
+            else:
+                found = Trial(run, original, exact).measurement(blank, is_half=not exact and has_half(model))
         base = _original_on(runtime, original, threads, loaded)
         for where, each in product(original.variations, dict.fromkeys((run, as_written))):
             if found.verdict != "fail" and (fault := _variation_fault(each, original, where)):
@@ -166,7 +115,7 @@ def _run_on(
     if base is None:
         found = replace(found, notes=[*found.notes, f"the original does not run on {runtime.title}"])
     speedup = latency.speedup if base is not None and target.is_timed else None
-    return replace(found, speedup=speedup, milliseconds=latency.milliseconds)
+    return replace(found, speedup=speedup, milliseconds=latency.milliseconds, timing_noise=latency.noise)
 
 
 def measure(
@@ -183,7 +132,9 @@ def measure(
     if original.why_not_runnable:
         return replace(blank, reason=f"the original does not run here. {original.why_not_runnable}")
     try:
-        return _run_on(target, path, model, original, blank, exact)
+        found = _run_on(target, path, model, original, blank, exact)
+        unoptimized = original.run.is_unoptimized and target.runtime is ONNX_RUNTIME
+        return replace(found, notes=[*found.notes, *[_UNOPTIMIZED] * unoptimized])
     except RuntimeFailure as failure:
         with ExitStack() as loaded:
             alike = _original_on(target.runtime, original, 1, loaded) is None

@@ -4,18 +4,19 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import onnx_ir as ir
 
 from onnxhone import progress
 from onnxhone.measure.latency import paired_latency
-from onnxhone.measure.reference import Reference, Score
+from onnxhone.measure.reference import Reference
 from onnxhone.measure.roles import Role
+from onnxhone.measure.score import Score
 from onnxhone.precision.budget import Budget
 from onnxhone.precision.choice import Choice, Chooser, forms_of
 from onnxhone.precision.layers import Layer
-from onnxhone.precision.plan import Form
+from onnxhone.precision.plan import FP16_WEIGHTS, FP32, INT8_WEIGHTS, Form
 from onnxhone.precision.sensitivity import Apply, Sensitivity
 from onnxhone.precision.statistics import Statistics
 from onnxhone.precision.units import Unit
@@ -40,6 +41,10 @@ class Evidence:
     statistics: Statistics
     padded: Reference | None = None
 
+    @cached_property
+    def fitted_roles(self) -> list[Role]:
+        return self.reference.fitted(self.roles)
+
 
 @dataclass(frozen=True)
 class _Trial:
@@ -51,6 +56,10 @@ class _Trial:
     def power(self) -> float:
         """The loss grows with the squared error where flips are rare, and with its root where every edge counts."""
         return 1.0 if self.loss < 2 * self.error else 1.6
+
+
+def _is_noisier(limit: Form, form: Form) -> bool:
+    return form.noise > limit.noise
 
 
 class Search:
@@ -83,13 +92,12 @@ class Search:
         evidence = self.evidence
         try:
             run = self._session(choice).run
-            score = evidence.reference.score(run, evidence.roles, f"Trying plan {len(self._tried) + 1}")
-            padded = evidence.padded.score(run, evidence.roles).error / _PADDING_LEEWAY if evidence.padded else 0
+            score = evidence.reference.score(run, evidence.fitted_roles, f"Trying plan {len(self._tried) + 1}")
+            padded = evidence.padded.score(run, evidence.fitted_roles) if evidence.padded else Score([], [])
         except RuntimeFailure:
             return _Trial(1, 1, None)
-        return _Trial(
-            max(score.expected_loss, padded, score.error * self.allowed_loss / self.allowed_error), score.error, score
-        )
+        losses = (score.expected_loss, padded.error / _PADDING_LEEWAY, any(padded.faults()))
+        return _Trial(max(*losses, score.error * self.allowed_loss / self.allowed_error), score.error, score)
 
     @cached_property
     def sensitivity(self) -> Sensitivity:
@@ -103,7 +111,7 @@ class Search:
             self.layers,
             self.apply,
             self.evidence.reference.only(order[:count]),
-            self.evidence.roles,
+            self.evidence.fitted_roles,
             self.evidence.statistics,
             self.budget,
         )
@@ -145,9 +153,17 @@ class Search:
             choice = self._choose(chooser, self._next_allowance(tried) if len(tried) < 2 * _ROUNDS else 0)
             if best is not None and choice in tried:
                 break
-        result = choice if best is None else best
+        result = self._safe(chooser) if best is None else best
         self._allowed = self._estimate(result) if self.measured and result != chooser.fastest() else math.inf
         return result
+
+    def _safe(self, chooser: Chooser) -> Choice:
+        """With no time left to find the fragile layers, all of them step back together until the plan holds."""
+        for limit in (INT8_WEIGHTS, FP16_WEIGHTS):
+            choice = chooser.without(partial(_is_noisier, limit)).fastest()
+            if self.confirm(choice).loss <= self.allowed_loss:
+                return choice
+        return dict.fromkeys(chooser.prices, FP32)
 
     def _next_allowance(self, tried: Sequence[Choice]) -> float:
         """The estimated error at which the loss should come out just under what is allowed."""
@@ -188,7 +204,7 @@ class Search:
             return settled
         choice, chooser = list(finalists.values())[speedups.index(max(speedups))]
         winner = self.settle(chooser, choice)
-        if self.confirm(winner).loss > self.allowed_loss:
+        if (self.cut_short and winner != choice) or self.confirm(winner).loss > self.allowed_loss:
             return settled
         if winner == choice or runtime is ONNX_RUNTIME:
             return winner

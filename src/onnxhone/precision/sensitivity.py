@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from onnxhone import progress
 from onnxhone.measure.parallel import in_parallel
-from onnxhone.measure.reference import Reference, Score, as_arrays
+from onnxhone.measure.reference import Reference, as_arrays
 from onnxhone.measure.roles import Role
+from onnxhone.measure.score import Score
 from onnxhone.measure.tally import Tally
 from onnxhone.model.graph import name_of
 from onnxhone.precision.budget import Budget
@@ -124,6 +125,6 @@ class Sensitivity:
 
         try:
             changed = {at: Session(self._apply(self._stages[at].model, forms), threads=1) for at in touched}
-            return Score(self._roles, list(zip(*in_parallel(tally, range(len(tensors))), strict=True))).error
+            return Score(self._roles, list(in_parallel(tally, range(len(tensors))))).error
         except RuntimeFailure:  # A form that the runtime cannot run is as bad as one that ruins every answer.
             return 1.0

@@ -3,8 +3,21 @@
 from dataclasses import asdict
 from typing import Any
 
-from onnxhone.pipeline.results import BuildResult, Measurement, VariantResult
+from onnxhone.pipeline.results import BuildResult, Measurement, OutputResult, VariantResult
 from onnxhone.report.figures import versioned_json
+
+_MOST_LISTED = 100
+
+
+def _output_dict(output: OutputResult) -> dict[str, Any]:
+    return {
+        "outputs": output.outputs,
+        "task": output.task,
+        "agreement": output.agreement and asdict(output.agreement),
+        "lost": list(output.lost[:_MOST_LISTED]),
+        "unseen": list(output.unseen[:_MOST_LISTED]),
+        "unseen_count": len(output.unseen),
+    }
 
 
 def measurement_dict(found: Measurement) -> dict[str, Any]:
@@ -14,9 +27,10 @@ def measurement_dict(found: Measurement) -> dict[str, Any]:
         "verdict": found.verdict,
         "reason": found.reason,
         "agreement": found.agreement and asdict(found.agreement),
-        "outputs": [asdict(output) for output in found.outputs],
+        "outputs": list(map(_output_dict, found.outputs)),
         "speedup": found.speedup,
         "milliseconds": found.milliseconds,
+        "timing_noise": found.timing_noise,
         "worst_samples": [{"label": sample.label, "agreement": sample.agreement} for sample in found.worst_samples],
     }
 
@@ -49,6 +63,7 @@ def build_json(result: BuildResult) -> str:
         "calibration_samples": result.calibration_samples,
         "held_out_samples": result.held_out_samples,
         "recommended": result.recommended and result.recommended.variant,
+        "too_noisy_to_rank": result.too_noisy_to_rank,
         "variants": [variant_dict(variant) for variant in result.variants],
         "previews": [{"label": preview.label, "confidence": preview.confidence} for preview in result.previews],
     }

@@ -9,7 +9,7 @@ from onnxhone.pipeline.comparison import CompareResult, Comparison
 from onnxhone.report.as_json import measurement_dict
 from onnxhone.report.figures import brief, byte_size, printable, times, versioned_json
 from onnxhone.report.tables import Row, table
-from onnxhone.report.terminal import HEADINGS, agreement_text, measured_rows
+from onnxhone.report.terminal import HEADINGS, agreement_text, measured_rows, unseen_lines
 
 _LAYERS_LISTED = 10
 
@@ -43,6 +43,7 @@ def _details(found: Comparison) -> Iterator[str]:
     if outputs := found.measurements[0].outputs if found.measurements else ():
         rows = [[output.outputs, output.task, agreement_text(output.agreement)] for output in outputs]
         yield table(["output", "judged as", "agreement"], rows)
+    yield from map(printable, unseen_lines(found.measurements))
     if found.errors:
         rows = [
             [error.output, _error(error.relative), "-" if error.largest is None else f"{error.largest:.3g}"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxhone import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LONGEST_NAME = 72
 
 

@@ -7,8 +7,10 @@ from onnxhone.measure.tally import Agreement
 from onnxhone.pipeline.results import BuildResult, Judged, Measurement, VariantResult
 from onnxhone.report.figures import brief, byte_size, percent, printable, times
 from onnxhone.report.tables import table
+from onnxhone.samples.pool import some
 
 HEADINGS = ("variant", "size", "speed-up", "agreement", "verdict")
+NOISY = "The timing was too noisy to rank the speeds. Run it again on an idle machine."
 _LAYERS_NAMED = 5
 
 
@@ -60,13 +62,32 @@ def _method(result: BuildResult) -> Iterator[str]:
         f"{output.outputs} as {output.task}" for found in measurements for output in found.outputs
     ):
         yield f"Judged: {'; '.join(list(tasks)[:_LAYERS_NAMED])}{'; ...' if len(tasks) > _LAYERS_NAMED else ''}."
+    yield from unseen_lines(measurements)
 
 
-def _advice(result: BuildResult) -> str:
+def unseen_lines(measurements: Sequence[Measurement]) -> Iterator[str]:
+    """Of the measurement that saw most."""
+    outputs = (output for found in measurements for output in found.outputs if output.unseen)
+    for name, unseen in {
+        each.outputs: each.unseen for each in sorted(outputs, key=lambda each: -len(each.unseen))
+    }.items():
+        yield f"No held-out sample showed these in {name}, so they are unproven: {some(unseen)}."
+
+
+def why_nothing(result: BuildResult) -> str:
+    if result.proven:
+        return "No variant that keeps the answers is smaller or faster, so keep the original."
+    return "Nothing is shown to keep the original's answers, so nothing is recommended."
+
+
+def _advice(result: BuildResult) -> Iterator[str]:
+    if result.too_noisy_to_rank:
+        yield NOISY
     best = result.recommended
     if best is None:
-        return "Nothing is shown to keep the original's answers, so nothing is recommended."
-    return f"Ship {best.path}" + (", and confirm it on more samples." if best.verdict == "provisional" else "")
+        yield why_nothing(result)
+    else:
+        yield f"Ship {best.path}" + (", and confirm it on more samples." if best.verdict == "provisional" else "")
 
 
 def print_build(result: BuildResult, command: str) -> None:
@@ -81,4 +102,4 @@ def print_build(result: BuildResult, command: str) -> None:
             f"{variant.variant}: {variant.path}",
             *(f"  {line}" for line in _remarks(variant, command + alone)),
         ]
-    print(printable("\n".join([*lines, "", *_method(result), _advice(result)])))
+    print(printable("\n".join([*lines, "", *_method(result), *_advice(result)])))

@@ -1,8 +1,11 @@
 """Samples as every other package sees them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from onnxhone.model.tensors import Array
 
@@ -11,11 +14,35 @@ Outputs = list[Any]
 Run = Callable[[Feed], Outputs]
 
 
+class Extent(NamedTuple):
+    low: float
+    high: float
+    mean: float
+    size: int
+
+    @classmethod
+    def of(cls, array: Array) -> "Extent":
+        with np.errstate(all="ignore"):
+            return cls(float(array.min()), float(array.max()), float(array.mean()), array.size)
+
+
 @dataclass(frozen=True)
 class Sample:
     label: str  # Where it came from, such as a file's name or a line's number.
     read: Callable[[], Feed]
     picture: Callable[[], bytes] | None = None  # A small JPEG of what the model sees.
+    extents: Mapping[str, Extent] = field(default_factory=dict)  # Of its numeric inputs, once it is drawn.
+
+
+class Reserve:
+    """The samples beyond the draw, which are read only when they are asked for."""
+
+    def __init__(self, samples: Iterable[Sample] = ()) -> None:
+        self._rest, self._read = iter(samples), list[Sample]()
+
+    def first(self, count: int) -> list[Sample]:
+        self._read += islice(self._rest, max(count - len(self._read), 0))
+        return self._read[:count]
 
 
 @dataclass(frozen=True)
@@ -24,6 +51,7 @@ class Dataset:
     held_out: Sequence[Sample] = ()  # For the verdict alone.
     state: Mapping[str, int] = field(default_factory=dict)  # Inputs, each with the output that feeds its next step.
     description: str = ""  # What was read, and how it was prepared.
+    reserve: Reserve = field(default_factory=Reserve, compare=False)  # More to hold out, if the verdict needs them.
 
 
 def play(run: Run, samples: Sequence[Sample], state: Mapping[str, int]) -> Iterator[tuple[Feed, Outputs]]:

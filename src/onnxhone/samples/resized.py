@@ -50,6 +50,34 @@ def second_size(model: ir.Model, feed: Feed) -> Feed | None:
     return smaller if any(smaller[name].shape != feed[name].shape for name in feed) else None
 
 
+def longest_axis(model: ir.Model, feed: Feed) -> int:
+    """Of the axes that a caller may size. 0 if there is none."""
+    inputs = inputs_of(model)
+    return max(
+        (array.shape[axis] for name, array in feed.items() for axis in _free_axes(inputs[name], array, inputs)),
+        default=0,
+    )
+
+
+def enlarged(model: ir.Model, feed: Feed, extra: int) -> Feed:
+    """The same sample, repeated until its sequence is longer by `extra`, or its image's sides by about that much."""
+    inputs, larger = inputs_of(model), dict(feed)
+    longest = longest_axis(model, feed)
+    for name, array in feed.items():
+        spec = inputs[name]
+        is_image = array.ndim >= 4 or spec.role == "pixel_mask"
+        for axis in _free_axes(spec, array, inputs):
+            length = array.shape[axis]
+            if length <= 4 < longest or not length:  # Channels, which an exporter left dynamic.
+                continue
+            more = extra if spec.role in TOKEN_ROLES else extra * length // longest
+            places = np.arange(length + (more // _STRIDE * _STRIDE if is_image else more))
+            larger[name] = larger[name].take(places % length, axis)
+            if spec.role in ("positions", "cache_positions") and axis == array.ndim - 1:
+                larger[name] = (array.min(-1, keepdims=True) + places).astype(array.dtype)
+    return larger
+
+
 def _padded(inputs: Mapping[str, Input], feeds: Sequence[Feed]) -> Sequence[Feed]:
     """The feeds with sequences of one length, if the model has a mask that hides the padding."""
     first = feeds[0]

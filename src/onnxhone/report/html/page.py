@@ -12,9 +12,12 @@ from onnxhone.report.figures import byte_size, percent, times
 from onnxhone.report.html.layers import layer_view
 from onnxhone.report.html.markup import Content, Markup, aside, table, tag
 from onnxhone.report.html.tradeoffs import lowest_agreement, tradeoffs
+from onnxhone.report.terminal import NOISY, unseen_lines, why_nothing
+from onnxhone.samples.pool import some
 
 # The browser then runs no script and fetches nothing, whatever the page holds.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_PARTS_NAMED = 20
 _NOTHING = "\N{EN DASH}"
 
 
@@ -44,11 +47,10 @@ def _remarks(variant: VariantResult) -> str:
 
 def _recommendation(result: BuildResult) -> Markup:
     best = result.recommended
+    noisy = aside(NOISY) if result.too_noisy_to_rank else None
     if best is None:
-        why = "No variant was shown to give the original's answers."
-        return tag(
-            "section", tag("h2", "Nothing to recommend"), tag("p", why), id="recommendation", class_="unverified"
-        )
+        heading, why = tag("h2", "Nothing to recommend"), tag("p", why_nothing(result))
+        return tag("section", heading, why, noisy, id="recommendation", class_="unverified")
     figures = {
         f"{best.size:.0%} of {byte_size(result.size_bytes)}": byte_size(best.size_bytes),
         "the original's speed": best.speedup and times(best.speedup),
@@ -60,6 +62,7 @@ def _recommendation(result: BuildResult) -> Markup:
         tag("p", tag("code", str(best.path))),
         tag("div", (tag("p", tag("b", value), what) for what, value in figures.items() if value), class_="figures"),
         tag("p", _remarks(best)) if _remarks(best) else None,
+        noisy,
         id="recommendation",
         class_=best.verdict,
     )
@@ -82,7 +85,7 @@ def _variants(result: BuildResult) -> Markup:
     return tag("section", tag("h2", "Variants"), table(("Variant", "Verdict", *numeric, "Remarks"), rows, numeric))
 
 
-def _gallery(pictures: Iterable[tuple[bytes, str, str]]) -> Markup:
+def _gallery(pictures: Iterable[tuple[bytes, str, str]], kind: str = "gallery") -> Markup:
     """Each JPEG with its sample's label and a remark."""
     figures = (
         tag(
@@ -92,7 +95,7 @@ def _gallery(pictures: Iterable[tuple[bytes, str, str]]) -> Markup:
         )
         for jpeg, label, remark in pictures
     )
-    return tag("div", figures, class_="gallery")
+    return tag("div", figures, class_=kind)
 
 
 def _data(result: BuildResult) -> Markup:
@@ -114,10 +117,18 @@ def _worst_samples(samples: Sequence[SampleResult]) -> Content:
     def kept(sample: SampleResult) -> str:
         return "no answer to compare" if sample.agreement is None else f"{percent(sample.agreement)} kept"
 
-    pictures = [(sample.picture(), sample.label, kept(sample)) for sample in samples if sample.picture]
-    others = [(tag("code", sample.label), kept(sample)) for sample in samples if not sample.picture]
+    drawn, pictures, others = [], [], []
+    for sample in samples:
+        if drawing := sample.drawing and sample.drawing():
+            drawn.append((drawing, sample.label, kept(sample)))
+        elif sample.picture:
+            pictures.append((sample.picture(), sample.label, kept(sample)))
+        else:
+            others.append((tag("code", sample.label), kept(sample)))
+    sides = aside("The original's answer is on the left, and the variant's on the right.")
     return [
         tag("h3", "Samples whose outputs differ most") if samples else None,
+        [sides, _gallery(drawn, "gallery pairs")] if drawn else None,
         _gallery(pictures) if pictures else None,
         table(("Sample", "Answers"), others, ["Answers"]) if others else None,
     ]
@@ -129,6 +140,8 @@ def _measurement(found: Measurement, alone: bool) -> Content:
     return [
         tag("p", None if alone else [_badge(found.verdict), " "], f"Target {found.target}, on {found.runtime}{timing}"),
         table(("Output", "Judged as", "Agreement"), rows, ["Agreement"]) if rows else None,
+        (tag("p", f"Lost in {each.outputs}: {some(each.lost, _PARTS_NAMED)}.") for each in found.outputs if each.lost),
+        map(aside, unseen_lines([found])),
     ]
 
 

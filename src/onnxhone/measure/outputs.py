@@ -1,0 +1,124 @@
+"""What can be seen of a model's output: how the graph ends in it, and the values that it takes."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxhone.model.graph import attribute, constant_tensor, is_op, name_of, producer
+from onnxhone.model.tensors import Array
+
+LINEAR = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+_RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast", "Resize")
+_SMALLEST_PICTURE = 16
+
+
+def upstream(value: ir.Value, stop_at: Sequence[str]) -> list[ir.Node]:
+    """The nodes that lead to the value, as far back as these operators."""
+    seen: dict[ir.Node, None] = {}
+    pending: list[ir.Value | None] = [value]
+    while pending:
+        current = pending.pop()
+        node = None if current is None else current.producer()
+        if node is not None and node not in seen:
+            seen[node] = None
+            pending += () if is_op(node, *stop_at) else node.inputs
+    return list(seen)
+
+
+def last_computation(value: ir.Value) -> ir.Node | None:
+    node = value.producer()
+    while node is not None and is_op(node, *_RESHAPING) and node.inputs[0] is not None:
+        node = node.inputs[0].producer()
+    return node
+
+
+@dataclass(frozen=True)
+class Output:
+    value: ir.Value
+    arrays: Sequence[Array]  # The original's, on a few samples.
+    reads_text: bool = False  # Whether the model has no float input.
+
+    @property
+    def name(self) -> str:
+        return name_of(self.value)
+
+    def is_named(self, pattern: str) -> bool:
+        return re.search(pattern, self.name, re.IGNORECASE) is not None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.arrays[0].shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.arrays[0].dtype.kind == "f"
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether it always has the same axes, and never is empty."""
+        return self.rank > 0 and all(array.size and array.ndim == self.rank for array in self.arrays)
+
+    def has_fixed(self, axis: int) -> bool:
+        declared = self.value.shape
+        if declared is not None and len(declared) == self.rank and isinstance(declared[axis], int):
+            return True
+        return len({array.shape[axis] for array in self.arrays}) == 1
+
+    @cached_property
+    def last(self) -> ir.Node | None:
+        return last_computation(self.value)
+
+    def ends_in(self, *op_types: str) -> bool:
+        return self.last is not None and is_op(self.last, *op_types)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether a linear layer or its bias comes last."""
+        operands = self.last.inputs if self.last is not None and self.ends_in("Add") else ()
+        if any(constant_tensor(value) is not None for value in operands):
+            return any(producer(value, *LINEAR) for value in operands)
+        return self.ends_in(*LINEAR)
+
+    @cached_property
+    def channel_axis(self) -> int:
+        """Of a map: the last for [batch, height, width, channels], as TensorFlow's are, and else the second."""
+        if self.rank != 4 or not self.is_float or min(self.shape[1:3]) < _SMALLEST_PICTURE:
+            return 1
+        transposes = (node for node in upstream(self.value, LINEAR) if is_op(node, "Transpose"))
+        moved = any(list(attribute(node, "perm", ())) == [0, 2, 3, 1] for node in transposes)
+        return -1 if moved or self.shape[3] < _SMALLEST_PICTURE else 1
+
+    @property
+    def is_picture(self) -> bool:
+        sides = self.shape[1:3] if self.channel_axis == -1 else self.shape[-2:]
+        return self.rank >= 3 and min(sides) >= _SMALLEST_PICTURE and not self.reads_text
+
+    @cached_property
+    def is_bounded(self) -> bool:
+        """Whether its values could be probabilities."""
+        return self.is_float and all(
+            array.min(initial=0) >= 0 and array.max(initial=0) <= 1.001 for array in self.arrays
+        )
+
+    def sums_to_one(self, axis: int) -> bool:
+        fits = self.is_bounded and self.shape[axis] > 1
+        return fits and all(np.allclose(array.sum(axis), 1, atol=0.01) for array in self.arrays)
+
+    def has_rival_classes(self, axis: int) -> bool:
+        """Whether it is a softmax, as one node or spelt out."""
+        return self.ends_in("Softmax", "LogSoftmax") or self.sums_to_one(axis)
+
+    @cached_property
+    def follows_input_values(self) -> bool:
+        """Anchors and strides do not: they are constant, or depend on shapes alone."""
+        nodes = [node for node in upstream(self.value, ("Shape", "Size")) if not is_op(node, "Shape", "Size")]
+        read = [self.value, *(value for node in nodes for value in node.inputs if value is not None)]
+        return any(value.is_graph_input() for value in read) or any(is_op(node, "If", "Loop", "Scan") for node in nodes)

@@ -1,0 +1,87 @@
+"""One way in which an application may read an output, and so what it would notice."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from onnxhone.measure.drawing import Scene
+from onnxhone.measure.outputs import Output
+from onnxhone.measure.tally import NOTHING, Tally, wilson
+from onnxhone.model.tensors import Array
+from onnxhone.samples.feeds import Feed
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+T = TypeVar("T")
+ReadFeed = Callable[[], Feed]
+
+
+class Example(NamedTuple, Generic[T]):
+    """What the original answers on a sample."""
+
+    answer: T
+    feed: ReadFeed = dict
+
+
+class Reading(Generic[T]):
+    task: ClassVar[str]
+    flips_are_rare: ClassVar[bool] = False  # A few samples then tell less about the agreement than the smooth error.
+    draws: bool = False
+    leeway: ClassVar[float] = 5  # A part may lose this many times what the whole may: some are harder than others.
+    part_unit: ClassVar[float] = 1  # How much of a part's total is as good as one independent answer.
+    classes: Sequence[int] = ()  # Those that it could show, where its parts are classes.
+
+    def fitted(self, examples: Sequence[Example[T]]) -> Self:
+        """The reading that gives no credit for what a model that knows nothing would get right on such samples."""
+        return self
+
+    def compare(self, expected: Example[T], got: T) -> Tally:
+        raise NotImplementedError
+
+    def describe_part(self, key: int | str, kept: float, total: float, names: Mapping[int, str]) -> str:
+        return f"{class_name(key, names)}: {kept:,.0f} of {total:,.0f} kept"
+
+    def confidence(self, answer: T, names: Mapping[int, str]) -> str:
+        """How sure the model is, in words. Low confidence on plain pictures betrays wrong preprocessing."""
+        return ""
+
+    def draw(self, answer: T, original: T, scene: Scene) -> "Image | None":
+        return None
+
+
+class Unjudged(Reading[Sequence[Array]]):
+    task = ""
+
+    def compare(self, expected: Example[Sequence[Array]], got: Sequence[Array]) -> Tally:
+        return NOTHING
+
+
+class Task(NamedTuple):
+    """How one output is recognized as having a task, and is then read."""
+
+    recognizes: Callable[[Output], bool]
+    readings: Callable[[Output], list[Reading[Array]]]  # The task's own, then others that are plausible too.
+    fits: Callable[[Output], bool] = lambda output: output.is_float and output.rank > 0
+
+
+def class_name(key: int | str, names: Mapping[int, str]) -> str:
+    if isinstance(key, str):
+        return f"class {key!r}"
+    return f"class {key} ({names[key]})" if names.get(key, "").strip() else f"class {key}"
+
+
+def sigmoid(logits: Array) -> Array:
+    return np.asarray(0.5 + 0.5 * np.tanh(logits / 2))
+
+
+def closeness(similarity: Array) -> Array:
+    """The share of the thresholds 0.5, 0.55 ... 0.95 that an IoU or OKS clears, without the steps between them."""
+    return np.asarray(np.clip((similarity - 0.45) / 0.5, 0, 1))
+
+
+def usual_weight(times: float, answers: float) -> float:
+    """What the commonest answer is worth: 1 until it is surely the majority, and 0 if nothing else is given."""
+    share = wilson(times / answers, answers)[0] if answers else 0
+    return ((1 - share) / share) ** 2 if share > 0.5 else 1.0
