@@ -150,6 +150,7 @@ class Draft:
             self._workspace = _workspace_near(destination.parent)
         self._folder = self._workspace.path
         self.path = self._folder / destination.name
+        self.layout_bytes = 0  # What a data file's padding, and the references to it, add to the size.
 
     def __enter__(self) -> "Draft":
         return self
@@ -169,7 +170,11 @@ class Draft:
             if weight_bytes and (external_data or weight_bytes + proto.ByteSize() > PROTOBUF_LIMIT):
                 _write_data(proto, files, self.path, self.destination.parent)
                 out.write(proto.SerializeToString())
+                out.flush()
+                places = sum(entry.ByteSize() + 2 for tensor in references(proto) for entry in tensor.external_data)
+                self.layout_bytes = self.size - proto.ByteSize() - weight_bytes + places
             else:
+                self.layout_bytes = 0
                 _write_embedded(proto, files, out)
 
     @property

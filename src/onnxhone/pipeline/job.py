@@ -33,6 +33,7 @@ from onnxhone.pipeline.results import BuildResult, Measurement, VariantResult
 from onnxhone.precision import retype
 from onnxhone.precision.plan import Plan
 from onnxhone.precision.planner import Quantized, Request, has_wide_weights, opset_needed, quantize
+from onnxhone.precision.replay import fitted
 from onnxhone.precision.selection import Selection
 from onnxhone.simplify import Stats, simplify, simplify_checked
 from onnxhone.targets.loading import load_fault
@@ -84,8 +85,6 @@ class Job:
             raise OnnxhoneError(
                 f"the plan is for {self.plan.variant}, not {variant}", f"ask for {self.plan.variant} alone"
             )
-        if self.plan is not None:
-            fitting.refuse_unfit_plan(self.plan, self._wide, self.target, self.selection)
         if variant == "int8-static" and not self.original.dataset.calibration:
             raise OnnxhoneError("int8-static needs samples to measure ranges on", "give --data, or use int8-dynamic")
         if variant == "int8-static" and self.options.check and self.original.why_not_runnable:
@@ -149,6 +148,8 @@ class Job:
         if opset_of(model) < needed and not options.opset:
             model = with_opset(model, needed)
             simplify(model, **self._simplifying)
+        if self.plan is not None:
+            fitting.refuse_unfit_plan(fitted(self.plan, original.model, model), model, self.target, self.selection)
         searching = bool(samples) and options.search and self.plan is None
         request = Request(
             variant,
@@ -182,7 +183,8 @@ class Job:
         if variant != "slim":
             quantized = self._quantize(variant)
             yield _Candidate(quantized.model, quantized)
-            if self.plan is not None:  # The user has said what each layer is to be.
+            changes_type = variant == "fp16" and self._wide is not slim and not retype.has_half(slim)
+            if self.plan is not None or changes_type:  # Then size is not what the user is after.
                 return
         yield _Candidate(slim.clone(), exact=exact, instead="" if variant == "slim" else "the simplified model")
         model, stats = self._simplified(_SMALL_CONSTANT)
@@ -204,7 +206,7 @@ class Job:
             if draft.size > self.original.size_bytes and variant != "fp32":
                 fitting.strip(candidate.model, self.original.as_loaded, self.target)
                 self._write(candidate.model, draft)
-            if draft.size <= self.original.size_bytes or variant == "fp32":
+            if draft.size - draft.layout_bytes <= self.original.size_bytes or variant == "fp32":
                 return candidate
             tried.append((draft.size, candidate))
         _, smallest = min(tried, key=lambda pair: pair[0])
@@ -278,10 +280,10 @@ class Job:
         return None if kernels is None else sum(kernels[name] for name in INTEGER_KERNELS)
 
     def _accepting_flags(self, result: VariantResult) -> str:
-        if result.ok or not result.agreement or result.agreement >= self.options.min_agreement:
+        if result.ok or result.accepted_at is None:
             return ""
         replay = ["--plan", str(result.plan_path)] if result.plan_path else []
-        return shlex.join([*replay, "--min-agreement", f"{max(math.floor(result.agreement * 1000), 1) / 1000}"])
+        return shlex.join([*replay, "--min-agreement", str(result.accepted_at)])
 
     def summary(self, variants: list[VariantResult]) -> BuildResult:
         original, dataset = self.original, self.original.dataset
