@@ -60,7 +60,8 @@ def assert_same_outputs(original: onnx.ModelProto, other: onnx.ModelProto) -> No
     for feed in feeds(original):
         for expected, got in zip(first.run(None, feed), second.run(None, feed), strict=True):
             scale = np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=1)
-            np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-5 * min(scale, 1e3), strict=True)
+            assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+            np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-5 * min(scale, 1e3))
 
 
 def simplified(model: onnx.ModelProto, **options: Any) -> tuple[onnx.ModelProto, Stats]:

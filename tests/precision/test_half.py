@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -143,3 +146,23 @@ def test_rounding_that_the_model_does_on_purpose_is_kept(tmp_path):
     net.op("MatMul", net.op("Sub", rounded, "x"), net.random(64, 64), name="y")
     model = net.model(y=[4, 64])
     assert onnxhone.convert(model, tmp_path / "out.onnx", "int8-weights", noise(model)).verdict == "pass"
+
+
+@pytest.mark.parametrize("perm", [[1, 0, 2], [1, 2, 0]])
+def test_a_time_major_tensor_before_a_product_loads(tmp_path, perm):
+    net = Net()
+    x = net.op("Transpose", net.input("x", [64, "n", 64]), perm=perm)
+    net.op("MatMul", net.op("Tanh", net.op("MatMul", x, net.random(64, 64))), net.random(64, 64), name="y")
+    command = [sys.executable, "-c", "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1])"]
+    onnx.save(onnxhone.slim(net.model(y=["n", 64, 64]), dtype="fp16"), tmp_path / "half.onnx")
+    subprocess.run([*command, tmp_path / "half.onnx"], check=True)  # Apart, since the failure is a crash.
+
+
+def test_the_sums_of_an_integer_kernel_are_scaled_in_fp32(tmp_path):
+    net = Net()
+    codes = net.op("QuantizeLinear", net.input("x", ["n", 64]), np.float32(0.02), np.uint8(128))
+    sums = net.op("MatMulInteger", codes, np.full((64, 64), 60, np.int8))
+    x = net.op("Mul", net.op("Cast", sums, to=onnx.TensorProto.FLOAT), np.float32(1e-3))
+    net.linear(x, 64, 256, name="y")
+    model = net.model(y=["n", 256])
+    assert onnxhone.convert(model, tmp_path / "half.onnx", to="fp16").ok

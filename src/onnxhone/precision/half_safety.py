@@ -193,6 +193,13 @@ def assess(graph: ir.Graph, ranges: Mapping[str, Range], masks: Container[ir.Nod
             keep(_normalization(node), "sums of squares overflow fp16")
         elif is_op(node, *_GROWING) and not any(name_of(value) in ranges for value in node.outputs):
             keep(_spread([node], _until_ratio), f"the result of {node.op_type} may overflow fp16")
+        if _moves_batch_into_product(node):
+            keep([node], "ONNX Runtime crashes on loading this Transpose in fp16")
+        if is_op(node, "Cast") and _sums_codes(node):
+            scaling = _readers(node)
+            keep(
+                [*scaling, *_spread(_writers(v for n in scaling for v in n.inputs), _feeding)], "it scales integer sums"
+            )
         exact, what = _exact_inputs(node)
         if exact:
             own = [] if is_op(node, "Resize", "Upsample") else [node]
@@ -207,6 +214,20 @@ def assess(graph: ir.Graph, ranges: Mapping[str, Range], masks: Container[ir.Nod
             elif 0 < reach < _FAINT:
                 keep([node], f"it sees no value above {reach:.3g}, which would vanish in fp16")
     return wide
+
+
+def _moves_batch_into_product(node: ir.Node) -> bool:
+    """As after a recurrent layer. The runtime starts to fuse the two across its own Cast, and gives up half way."""
+    perm = list(attribute(node, "perm", ())) if is_op(node, "Transpose") else []
+    if len(perm) < 3 or perm[:-2] != list(range(1, len(perm) - 1)) or 0 not in perm[-2:]:
+        return False
+    products = (reader for reader in _readers(node) if is_op(reader, "MatMul"))
+    return any(len(value.shape or ()) != len(perm) for product in products for value in _floats(product.inputs))
+
+
+def _sums_codes(cast: ir.Node) -> bool:
+    """Whether it reads an integer kernel's sums, which are as large as their scales are small."""
+    return any(is_op(node, "ConvInteger", "MatMulInteger") for node in _spread([cast], _integer_writers))
 
 
 def _counts(node: ir.Node) -> bool:

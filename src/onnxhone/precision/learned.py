@@ -205,7 +205,7 @@ def _stored(layer: _Layer, target: Target) -> tuple[Array, int]:
 
 def _write_product(layer: _Layer, build: Builder, target: Target) -> None:
     (codes, zero), (scale, data_zero) = _stored(layer, target), _grid(layer.source)
-    weights = np.ascontiguousarray(codes.T), data_zero, np.uint8(zero) if zero else None
+    weights = np.ascontiguousarray(codes.T), data_zero, codes.dtype.type(zero)
     sums = build.op("Cast", build.op("MatMulInteger", arg(layer.source), *weights), to=ir.DataType.FLOAT)
     result = build.op("Mul", sums, layer.scales * np.float32(scale))
     take_over(layer.result, result if layer.bias is None else build.op("Add", result, layer.bias), build.names)

@@ -167,4 +167,4 @@ def _inspection_dict(found: Inspection) -> dict[str, Any]:
 
 
 def inspection_json(inspections: Sequence[Inspection]) -> str:
-    return versioned_json({"models": list(map(_inspection_dict, inspections))})
+    return versioned_json({"format_version": 1, "models": list(map(_inspection_dict, inspections))})

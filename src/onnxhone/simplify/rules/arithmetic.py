@@ -59,7 +59,7 @@ def merge_shifts(node: ir.Node, build: Rewriter) -> ir.Value | None:
         small, large = sorted(float(np.abs(shift).max(initial=0)) for shift in (a, b))
         if not large <= min(64, small * 4096) or _feeds_a_step(node):
             return None
-    merged = np.asarray(np.add(a, b))
+    merged = np.asarray(np.add(a, b), dtype.numpy())
     build.budget.spend(merged.nbytes, [first, second])
     return build.op("Add", data, merged)
 
