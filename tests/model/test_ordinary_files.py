@@ -176,3 +176,25 @@ def test_an_inputs_default_counts_toward_the_limits():
     model = parse("(float[1] x, int64[2] s) => (float[?,?] y)", "y = Expand(x, s)", "int64[2] s = {100000, 100000}")
     with pytest.raises(OnnxhoneError, match="4 GiB"):
         check_demands(load(model))
+
+
+@pytest.mark.parametrize("variant", ["slim", "int8-static"])
+def test_maps_are_carried_through(variant, tmp_path, brief_timing):
+    """At opset 11, so that int8-static converts it."""
+    signature = "(float[N,96] x) => (seq(map(int64, float)) y)"
+    body = "a = MatMul(x, w) b = MatMul(a, v) p = Softmax(b) y = ai.onnx.ml.ZipMap<classlabels_int64s=[4,5,6]>(p)"
+    model = parse(signature, body, "float[96,3] v", opset=11, more=', "ai.onnx.ml": 1')
+    model.graph.initializer.extend(linear().graph.initializer)
+    before, x = model.SerializeToString(), np.random.default_rng(0).normal(size=(64, 96)).astype(np.float32)
+    result = onnxhone.convert(model, tmp_path / "a.onnx", variant, x, search=False, min_agreement=0.8)
+    assert result.ok and result.agreement > 0.8 and model.SerializeToString() == before
+    assert (
+        list(onnx.load(result.path).graph.output) == list(onnxhone.slim(model).graph.output) == list(model.graph.output)
+    )
+
+
+def test_a_map_as_an_input():
+    body = 'a = ai.onnx.ml.DictVectorizer<string_vocabulary=["a","b"]>(x) y = Identity(a)'
+    model = parse("(map(string, float) x) => (float[1,2] y)", body, more=', "ai.onnx.ml": 1')
+    result = onnxhone.slim(model)
+    assert list(result.graph.input) == list(model.graph.input) and len(result.graph.node) == 1

@@ -12,11 +12,11 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxhone.errors import OnnxhoneError, root_cause
-from onnxhone.model import hub, limits, lookalikes, sparse, wire
+from onnxhone.model import hub, limits, lookalikes, maps, sparse, wire
 from onnxhone.model.builder import make_names_unique
 from onnxhone.model.graph import all_nodes, all_values, name_of, subgraphs
 from onnxhone.model.opsets import opset_of
-from onnxhone.model.skeleton import map_tensors, point_at, references
+from onnxhone.model.skeleton import all_scopes, map_tensors, point_at, references
 from onnxhone.model.tensors import INLINE_BYTES, Array, DiskTensor, WeightFile, spill
 
 Source = hub.Location | onnx.ModelProto
@@ -141,9 +141,12 @@ def _deserialize(
     for tensor in references(proto):
         _check_place(tensor, label)
     try:
-        if stored := sparse.has_sparse(proto) and proto.ByteSize():
+        scopes = all_scopes(proto)
+        stored = proto.ByteSize() if sparse.has_sparse(scopes) else 0
+        if stored or maps.has_maps(scopes):
             proto = proto if file else copy.deepcopy(proto)
             densified |= sparse.densify(proto, read, label)
+            maps.hide_maps(all_scopes(proto))
         model = ir.serde.deserialize_model(proto)
         map_tensors(model, attach)
     except (ir.serde.SerdeError, ValueError, TypeError, NotImplementedError) as error:

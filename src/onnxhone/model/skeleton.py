@@ -10,10 +10,11 @@ import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError, root_cause
 from onnxhone.model.graph import all_graphs, all_nodes
+from onnxhone.model.maps import Scope, hide_maps, restore_maps
 from onnxhone.model.tensors import DiskTensor, WeightFile
 
 
-def inner_graphs(scope: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto]:
+def _inner_graphs(scope: Scope) -> Iterator[onnx.GraphProto]:
     for attr in (attr for node in scope.node for attr in node.attribute):
         for body in [attr.g] if attr.HasField("g") else attr.graphs:
             yield from graph_protos(body)
@@ -21,10 +22,16 @@ def inner_graphs(scope: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.G
 
 def graph_protos(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
-    yield from inner_graphs(graph)
+    yield from _inner_graphs(graph)
 
 
-def _tensor_protos(scope: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
+def all_scopes(proto: onnx.ModelProto) -> list[Scope]:
+    """The main graph, the functions, and every graph within them."""
+    roots: list[Scope] = [proto.graph, *proto.functions]
+    return [*roots, *(body for root in roots for body in _inner_graphs(root))]
+
+
+def _tensor_protos(scope: Scope) -> Iterator[onnx.TensorProto]:
     if isinstance(scope, onnx.GraphProto):
         yield from scope.initializer
     for attr in (attr for node in scope.node for attr in node.attribute):
@@ -99,11 +106,13 @@ def to_skeleton(model: ir.Model) -> onnx.ModelProto:
         proto = ir.serde.serialize_model(model)
     except ir.serde.SerdeError as error:
         raise OnnxhoneError(f"the model is damaged: {root_cause(error)}", "export or download it again") from error
-    for graph in graph_protos(proto.graph):
+    scopes = all_scopes(proto)
+    for graph in (scope for scope in scopes if isinstance(scope, onnx.GraphProto)):
         weights = {tensor.name for tensor in graph.initializer}
         described = [info for info in graph.value_info if info.name not in weights]  # A weight describes itself.
         del graph.value_info[:]
         graph.value_info.extend(described)
+    restore_maps(scopes)
     return proto
 
 
@@ -115,6 +124,7 @@ def from_skeleton(proto: onnx.ModelProto, files: dict[str, WeightFile]) -> ir.Mo
             return tensor
         return DiskTensor(files[str(tensor.location)], tensor.offset or 0, tensor.dtype, tensor.shape, tensor.name)
 
+    hide_maps(all_scopes(proto))
     model = ir.serde.deserialize_model(proto)
     map_tensors(model, reattach)
     return model

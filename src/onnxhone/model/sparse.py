@@ -1,7 +1,7 @@
 """Sparse weights, which are dense from loading to saving."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import onnx
@@ -9,25 +9,21 @@ import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.limits import LARGEST_TENSOR
-from onnxhone.model.skeleton import graph_protos, inner_graphs, place, point_at
+from onnxhone.model.maps import Scope
+from onnxhone.model.skeleton import all_scopes, graph_protos, place, point_at
 from onnxhone.model.tensors import Array, WeightFile, spill
 
 _MOST_WIDENING = 100  # Past LARGEST_TENSOR, over the bytes that are stored.
 _INDEX_BYTES, _HEADER_BYTES = 8, 32
 
 
-def _scopes(proto: onnx.ModelProto) -> list[onnx.GraphProto | onnx.FunctionProto]:
-    roots: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
-    return [*roots, *(body for root in roots for body in inner_graphs(root))]
-
-
-def _sparse_values(scope: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.AttributeProto]:
+def _sparse_values(scope: Scope) -> Iterator[onnx.AttributeProto]:
     constants = (node for node in scope.node if node.op_type == "Constant")
     return (attr for node in constants for attr in node.attribute if attr.HasField("sparse_tensor"))
 
 
-def has_sparse(proto: onnx.ModelProto) -> bool:
-    return any(getattr(scope, "sparse_initializer", ()) or any(_sparse_values(scope)) for scope in _scopes(proto))
+def has_sparse(scopes: Iterable[Scope]) -> bool:
+    return any(getattr(scope, "sparse_initializer", ()) or any(_sparse_values(scope)) for scope in scopes)
 
 
 def _scattered(values: Array, indices: Array, dims: list[int]) -> Array:
@@ -65,7 +61,7 @@ def densify(proto: onnx.ModelProto, read: Callable[[onnx.TensorProto], Array], l
         point_at(tensor, location, stored.start, content.nbytes)
         return tensor
 
-    for scope in _scopes(proto):
+    for scope in all_scopes(proto):
         for attr in _sparse_values(scope):
             attr.CopyFrom(onnx.helper.make_attribute("value", dense(attr.sparse_tensor)))
         if isinstance(scope, onnx.GraphProto):

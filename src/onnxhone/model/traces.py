@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx
 
-from onnxhone.model.skeleton import graph_protos, inner_graphs
+from onnxhone.model.skeleton import all_scopes
 
 # A frame as Python prints it, and as TorchScript does: `net.py(12): forward`, `net.py:12:0`, `<stdin>(1): <module>`.
 _FRAME = re.compile(r'File "[^"\n]*", line \d|\.(?:py|pyx|ipynb|cc|cpp)(?:\(\d+\)|:\d)|>\(\d+\): ')
@@ -15,12 +15,10 @@ _TRACE_KEYS = ("stack_trace", "callstack")
 
 def _annotated(proto: onnx.ModelProto) -> Iterator[Any]:
     """Everything with a doc string and metadata, except the model itself."""
-    graphs = list(graph_protos(proto.graph))
-    for function in proto.functions:
-        yield from (function, *function.node, *function.value_info)
-        graphs += inner_graphs(function)
-    for graph in graphs:
-        yield from (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer)
+    for scope in all_scopes(proto):
+        yield from (scope, *scope.node, *scope.value_info)
+        if isinstance(scope, onnx.GraphProto):
+            yield from (*scope.input, *scope.output, *scope.initializer)
 
 
 def drop_traces(proto: onnx.ModelProto) -> None:
