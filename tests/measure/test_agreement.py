@@ -186,6 +186,12 @@ def test_selected_detections_match_in_any_order():
         assert 0.6 < agreement(role, outputs, changed) < 0.85
 
 
+def test_a_listed_detection_that_comes_twice_is_matched_once():
+    rows = np.float32([[[10, 10, 50.5, 50.5, 0.9, 1], [60.5, 60.5, 90, 95, 0.01, 1]]])
+    (role,) = roles("(float[1,2,6] x) => (float[1,2,6] y) { y = Identity(x) }", rows, task="detect")
+    assert agreement(role, [rows], [rows[:, [0, 0]]]) == pytest.approx(2 / 3)
+
+
 def test_intervals_allow_for_flips_not_yet_seen():
     few, many = (summarize([Tally(1, 1, 0, 1, 1)] * count) for count in (20, 400))
     assert few.low < 0.9 < 0.99 < many.low
@@ -247,10 +253,15 @@ PICTURE = "(float[1,1,32,32] x) => (float[1,1,32,32] y) { y = Sigmoid(x) }"
         ("(float[4,12] x) => (float[4,12] y) { y = Sigmoid(x) }", sigmoid(normal(4, 12)), ["multilabel", "tensor"]),
         ("(float[4,1] x) => (float[4,1] y) { y = Sigmoid(x) }", sigmoid(normal(4, 1)), ["classify", "tensor"]),
         (PICTURE, sigmoid(normal(1, 1, 32, 32)), ["segment", "tensor"]),
+        (LINEAR.format("scores"), normal(4, 12), ["classify", "tensor", "multilabel", "tensor"]),
         (LINEAR.format("landmarks"), normal(4, 12), ["keypoints", "tensor"]),
         ("(float[1,17,2] x) => (float[1,17,2] y) { y = Neg(x) }", normal(1, 17, 2), ["keypoints", "tensor"]),
         ("(float[9,4] x) => (float[9,4] box) { box = Abs(x) }", np.abs(normal(9, 4)), ["tensor", "detect"]),
-        ("(float[1,7,99] x) => (float[1,7,99] logits) { logits = Neg(x) }", normal(1, 7, 99), ["classify"]),
+        (
+            "(float[1,7,99] x) => (float[1,7,99] logits) { logits = Neg(x) }",
+            normal(1, 7, 99),
+            ["classify", "multilabel"],
+        ),
     ],
 )
 def test_every_plausible_reading_counts_unless_the_task_is_named(graph, output, tasks):

@@ -36,6 +36,13 @@ def last_computation(value: ir.Value) -> ir.Node | None:
     return node
 
 
+def _is_linear(node: ir.Node | None) -> bool:
+    """Whether the node is a linear layer, or adds the bias of one."""
+    if node is not None and is_op(node, "Add") and any(constant_tensor(value) is not None for value in node.inputs):
+        return any(producer(value, *LINEAR) for value in node.inputs)
+    return node is not None and is_op(node, *LINEAR)
+
+
 @dataclass(frozen=True)
 class Output:
     value: ir.Value
@@ -81,11 +88,13 @@ class Output:
 
     @property
     def is_linear(self) -> bool:
-        """Whether a linear layer or its bias comes last."""
-        operands = self.last.inputs if self.last is not None and self.ends_in("Add") else ()
-        if any(constant_tensor(value) is not None for value in operands):
-            return any(producer(value, *LINEAR) for value in operands)
-        return self.ends_in(*LINEAR)
+        return _is_linear(self.last)
+
+    @property
+    def is_raw_head(self) -> bool:
+        """Whether linear layers make all of it."""
+        parts = self.last.inputs if self.last is not None and self.ends_in("Concat") else [self.value]
+        return all(part is not None and _is_linear(last_computation(part)) for part in parts)
 
     @cached_property
     def channel_axis(self) -> int:

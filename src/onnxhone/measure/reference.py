@@ -21,7 +21,7 @@ R = TypeVar("R")
 Watch = Callable[[int, list[Array], list[Tally]], None]
 Detour = Callable[[Run], list[Array]]  # Gets a sample's outputs another way than by running it alone.
 
-_FEWEST_FITTED, _MOST_FITTED, _FITTED_BYTES = 16, 256, 2**26
+_FEWEST_FITTED, _MOST_FITTED, _FITTED_BYTES = 8, 256, 2**26
 
 
 def as_arrays(outputs: Outputs) -> list[Array]:
@@ -86,7 +86,7 @@ class Reference:
         places = [(each, index) for each in (self, *more) for index in range(len(each.samples))]
         size = sum(array.nbytes for array in self.expected(0)) + 1
         places = places[: min(max(_FITTED_BYTES // size, _FEWEST_FITTED), _MOST_FITTED)]
-        examples = Mapped(lambda place: place[0].examples[place[1]], places)
+        examples: Examples = [Example(each.expected(index), cache(each.samples[index].read)) for each, index in places]
         return list(in_parallel(lambda role: role.fitted(examples), roles))
 
     def tally(self, roles: Sequence[Role], index: int, got: list[Array]) -> list[Tally]:

@@ -17,8 +17,9 @@ from onnxhone.measure.tasks import SINGLE_OUTPUT, TASKS
 from onnxhone.measure.tasks.custom import Custom, Metric
 from onnxhone.measure.tasks.detect import find_detector
 from onnxhone.measure.tasks.detect.boxes import plausible_boxes
+from onnxhone.measure.tasks.multilabel import RareLogits
 from onnxhone.measure.tasks.reading import Example, ReadFeed, Reading
-from onnxhone.measure.tasks.tensor import concatenated_parts
+from onnxhone.measure.tasks.tensor import Tensor, concatenated_parts
 from onnxhone.model.graph import name_of, required_inputs
 from onnxhone.model.tensors import Array
 from onnxhone.samples.inputs import inputs_of
@@ -162,6 +163,8 @@ def _roles(make: Callable[..., Role], output: Output, task: str, is_sure: bool) 
     for label, where in concatenated_parts(output.value) if task == "tensor" and output.is_float else [("", ())]:
         part = replace(output, arrays=[np.asarray(array[where]) for array in output.arrays])
         readings = [*SINGLE_OUTPUT[task].readings(part), *plausible_boxes(part)]
+        if isinstance(first := readings[0], Tensor) and output.is_raw_head:
+            readings.append(RareLogits(first.channels))
         for place, reading in enumerate(readings[: 1 if is_sure else None]):
             roles.append(make(output.name + label, reading=reading, where=where, is_second=place > 0))
     return roles

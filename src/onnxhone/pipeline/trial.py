@@ -22,6 +22,8 @@ from onnxhone.samples.pool import count, some
 _WORST_SAMPLES = 6
 _PARTS_NAMED = 3
 
+Harm = tuple[bool, float, bool, float]
+
 
 def _drawing(role: Role, reference: Reference, index: int, variant: Reference) -> bytes | None:
     sample = reference.samples[index]
@@ -42,7 +44,7 @@ class Trial:
         self._limit = original.options.min_agreement
         self._drawn = next((role for role in self._roles if role.reading.draws), None)
         self._places: list[tuple[Reference, int]] = []
-        self._worst: dict[int, tuple[float, list[Array]]] = {}  # The outputs to draw, by the sample's place.
+        self._worst: dict[int, tuple[Harm, list[Array]]] = {}  # The outputs to draw, by the sample's place.
         self._lock = threading.Lock()
         self._score = self._look(original.held_out)
         self._fooled = set() if exact else original.stand_in.fools
@@ -135,7 +137,9 @@ class Trial:
 
     def measurement(self, blank: Measurement, is_half: bool) -> Measurement:
         (verdict, reason), score = self._decide(), self._score
-        worst = sorted(range(len(score.rows)), key=lambda place: -_harm(score.rows[place]))[:_WORST_SAMPLES]
+        worst = sorted(range(len(score.rows)), key=lambda place: _harm(score.rows[place]), reverse=True)[
+            :_WORST_SAMPLES
+        ]
         notes = list(blank.notes)
         if verdict == "fail" and not self._exact:
             reason += remedy(self._original, self._sample(worst[0]), is_half)
@@ -166,9 +170,8 @@ class Trial:
         )
 
 
-def _harm(tallies: Sequence[Tally]) -> float:
+def _harm(tallies: Sequence[Tally]) -> Harm:
     """A fault comes first, then the answers lost, and then how far the rest moved."""
-    return sum(
-        1e9 * bool(each.fault) + (each.total - each.agreeing + each.error / 10) / max(each.weight, 1)
-        for each in tallies
-    )
+    lost = sum((each.total - each.agreeing) / max(each.total, 1) for each in tallies)
+    moved = sum(each.error / max(each.weight, 1) for each in tallies)
+    return any(each.fault for each in tallies), lost, any(each.total for each in tallies), moved

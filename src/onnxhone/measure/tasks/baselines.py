@@ -10,7 +10,7 @@ from onnxhone.measure.tasks.reading import Example
 from onnxhone.model.tensors import Array
 
 _ROUNDING = 1e-10  # Of a tensor's energy. What varies less than this is constant.
-_INPUT_EXAMPLES = 16
+_INPUT_EXAMPLES, _MOST_INPUTS = 16, 6
 _CLEARLY_BETTER = 0.5
 
 
@@ -110,7 +110,8 @@ def best_baseline(examples: Sequence[Example[Array]], channels: Channels) -> tup
         if _ROUNDING * raw.sum() < flattery * energies.sum() < left.sum():
             best, left = rival, energies
     few = examples[:_INPUT_EXAMPLES]
-    for name in few[0].feed() if few[0].answer.size > channels.count else ():
+    names = list(few[0].feed()) if few[0].answer.size > channels.count else []
+    for name in names[:_MOST_INPUTS]:
         passing = _from_input(name, few, channels)
         energies = passing.energies(few) if passing else raw[: len(few)]
         if passing and _ROUNDING * raw[: len(few)].sum() < energies.sum() < _CLEARLY_BETTER * left[: len(few)].sum():

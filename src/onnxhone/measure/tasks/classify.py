@@ -10,7 +10,7 @@ from onnxhone.measure.outputs import Output
 from onnxhone.measure.tally import NOTHING, Parts, Tally
 from onnxhone.measure.tasks import multilabel
 from onnxhone.measure.tasks.labels import Labels, commonest
-from onnxhone.measure.tasks.reading import Example, Reading, Task, class_name
+from onnxhone.measure.tasks.reading import NEAR_TIE, Example, Reading, Task, class_name
 from onnxhone.measure.tasks.tensor import Tensor, plain
 from onnxhone.model.tensors import Array
 
@@ -71,7 +71,9 @@ class Classify(Reading[Array]):
         errors = np.where(kept < np.exp(-_NEGLIGIBLE_LOGIT / 2), 1, errors)
         stake = min(float(np.abs(odds * own[rows] * gains).max(initial=0)) * 2, 1)
         total = float(own @ np.where((picks == self.usual) & (other_picks == picks), self.usual_weight, 1))
-        return Tally(total - float(own @ (1 - kept)), total, float(own @ errors), total, stake, Parts.of(picks, kept))
+        # A class is not lost in a near-tie, but that must be one to the variant too.
+        tied = np.fmin(np.log(kept), theirs[every_row, picks] - theirs[every_row, other_picks]) > -NEAR_TIE
+        return Tally(total - float(own @ (1 - kept)), total, float(own @ errors), total, stake, Parts.of(picks, tied))
 
     def confidence(self, answer: Array, names: Mapping[int, str]) -> str:
         rows = self.chances(answer)
@@ -133,6 +135,8 @@ def _readings(output: Output) -> list[Reading[Array]]:
     others: list[Reading[Array]] = [Ranking(own)] * (output.rank <= 2 and width <= _MOST_RANKED)
     if not rivals and multilabel.is_plausible(output):
         others.append(multilabel.Multilabel(probabilities=False))
+    if not rivals and width <= _MOST_RANKED and not output.is_named("logit|class|prob"):  # Ratings, perhaps.
+        others.append(plain(output))
     return [own, *others]
 
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 ReadFeed = Callable[[], Feed]
 
+NEAR_TIE = 0.5  # In logits. An answer that flips by less, in both models, is not counted against its class.
+
 
 class Example(NamedTuple, Generic[T]):
     """What the original answers on a sample."""

@@ -7,7 +7,7 @@ import numpy as np
 from onnxhone.measure.tasks.keypoints import FALLOFF
 from onnxhone.model.tensors import Array
 
-_ALIKE = 0.15
+_ALIKE, _MOST_CELLS = 0.15, 16
 
 
 def box_format(rows: Array) -> str | None:
@@ -50,8 +50,8 @@ class Geometry:
         if not len(rows):
             return cls(form, np.ones(rows.shape[1]), np.zeros(rows.shape[1], bool)[4:])
         spread, means = np.maximum(rows.std(0), 1e-6), rows.mean(0)
-        if anchored and form == "centre" and np.allclose(means[:2], means[2:4], _ALIKE):
-            form = "distances"  # From the anchor to the four sides.
+        if anchored and form == "centre" and 1 < means[0] < _MOST_CELLS and np.allclose(means[:2], means[2:4], _ALIKE):
+            form = "distances"  # In cells, from the anchor to the four sides.
         reach = np.sqrt(np.square(rows).mean(0))
         alike = (reach[4:] > reach[:2].min() / 3) & ((rows[:, 4:] >= 0).mean(0) > 0.8) if form else False
         return cls(form, spread, np.zeros(rows.shape[1], bool)[4:] | alike)

@@ -98,14 +98,17 @@ class Listed(Detector):
         own, other = self._layout.read(ours), self._layout.read(theirs)
         rows = np.flatnonzero(own.scores > FAINT)
         other_score, similarity = np.zeros(len(rows)), np.ones(len(rows))
-        for at, row in enumerate(rows):
-            alike = np.flatnonzero((other.labels == own.labels[row]).all(1))
+        free = np.ones(len(other.scores), bool)  # So that a detection which comes twice is matched once.
+        for at in np.argsort(-own.scores[rows], kind="stable"):
+            row = rows[at]
+            alike = np.flatnonzero((other.labels == own.labels[row]).all(1) & free)
             near = self._geometry.similarity(own.places[row], other.places[alike])
             alike, near = alike[near >= LEAST_IOU], near[near >= LEAST_IOU]
             if len(alike):
                 best = np.argmax(near - np.abs(other.scores[alike] - own.scores[row]))
                 mask, other_mask = own.masks[row], other.masks[alike[best]]
                 mask_iou = 1 - (mask ^ other_mask).sum() / max(int((mask | other_mask).sum()), 1)
+                free[alike[best]] = False
                 other_score[at], similarity[at] = other.scores[alike[best]], min(near[best], mask_iou)
         return Pairs(own.classes[rows], own.scores[rows], other_score, other_score > 0, similarity)
 
