@@ -40,7 +40,7 @@ def sample(folder, inputs=OPEN, image=PHOTO, **options):
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_the_pixels_are_the_librarys_and_the_picture_has_true_colours(tmp_path, family):
-    from transformers import AutoImageProcessor
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     configure(tmp_path, family)
     expected = AutoImageProcessor.from_pretrained(tmp_path)(PHOTO)["pixel_values"][0]

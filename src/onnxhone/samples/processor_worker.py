@@ -30,10 +30,13 @@ def _tokenizer(folder: Path) -> Any:
 def _load(kind: str, folder: Path, changes: bytes) -> Any:
     if kind == "text":
         return _tokenizer(folder)
-    import transformers
+    from transformers import AutoFeatureExtractor, ViTConfig
 
-    auto: Any = transformers.AutoFeatureExtractor if kind == "audio" else transformers.AutoImageProcessor
-    family = {"config": transformers.ViTConfig()} if kind == "plain image" else {}
+    # Under its short name, some versions of the library withhold it for want of torchvision, which it can do without.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    auto: Any = AutoFeatureExtractor if kind == "audio" else AutoImageProcessor
+    family = {"config": ViTConfig()} if kind == "plain image" else {}
     return auto.from_pretrained(folder, trust_remote_code=False, **family, **pickle.loads(changes))
 
 

@@ -119,7 +119,8 @@ class Processor:
         error, answer = self._worker.ask((self._source, action, arguments))
         if error is None:
             return answer
-        if self._worker is _LIGHT and "torch" in error.lower() and find_spec("torch"):  # A few cannot do without.
+        # A few cannot do without torch, and some versions of the library then say that they know no such class.
+        if self._worker is _LIGHT and re.search("torch|^Unrecognized", error, re.IGNORECASE) and find_spec("torch"):
             self._worker = _WITH_TORCH
             return self.ask(action, aim, *arguments)
         lacks = re.search(r"torch|requires the \w+ library", error, re.IGNORECASE)
