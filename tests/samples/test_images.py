@@ -115,7 +115,8 @@ def test_a_folder_as_it_really_is(tmp_path, said):
     for name in ["._a.JPG", "Thumbs.db", "empty.png", *(f"label{n}.txt" for n in range(20))]:
         (tmp_path / name).touch()
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "a.JPG").read_bytes()[:-20])
-    found = [feed["x"] for feed in feeds(read(FIXED, tmp_path, preprocess="scale=1"))]
+    found = [only(FIXED, tmp_path / name, preprocess="scale=1") for name in images]
+    assert "10 images" in read(FIXED, tmp_path, preprocess="scale=1").description
     np.testing.assert_allclose(found, np.full((len(images), 1, 3, 8, 8), 100), atol=2)
     assert sorted(re.findall(r"skipped .*?(\w+\.\w+): ", said.text)) == ["cut.jpg", "empty.png"]
 
@@ -139,7 +140,7 @@ def test_exif_rotation(tmp_path):
 
 def test_only_drawn_images_are_decoded_and_only_once(tmp_path, monkeypatch):
     for index in range(10):
-        Image.fromarray(NOISE).save(tmp_path / f"{index}.bmp")
+        Image.fromarray(np.roll(NOISE, index, 0)).save(tmp_path / f"{index}.bmp")
     opened, real_open = [], Image.open
     monkeypatch.setattr(Image, "open", lambda file: opened.append(file) or real_open(file))
     assert len(feeds(read(FIXED, tmp_path, preprocess="clip", calib_limit=4))) == len(opened) == 4

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -188,8 +189,9 @@ def test_long_texts_are_cut_to_what_the_model_takes(folder):
 
 
 def test_the_draw_reaches_the_whole_file(folder):
-    lengths = [f["input_ids"].size for f in encoded(folder, IDS, "a\n" * 100 + "a b\n" * 100, calib_limit=20)]
-    assert len(lengths) == 20 and set(lengths) == {3, 4}
+    lines = [" ".join(words) for words in itertools.product("ab", repeat=8)]
+    firsts = [feed["input_ids"][0, 1] for feed in encoded(folder, IDS, "\n".join(lines), calib_limit=20)]
+    assert len(firsts) == 20 and set(firsts) == {3, 4}
 
 
 def test_a_string_input_needs_no_tokenizer(tmp_path):

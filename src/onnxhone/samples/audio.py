@@ -19,11 +19,12 @@ from onnxhone.samples.feeder import Feeder
 from onnxhone.samples.feeds import Feed, Sample
 from onnxhone.samples.inputs import Input
 from onnxhone.samples.pool import Pool, batches, count, filled, reservoir
-from onnxhone.samples.processors import PROCESSOR_CONFIGS, Processor, processor_files
+from onnxhone.samples.processors import PROCESSOR_CONFIGS, Processor, processor_files, settings_in
 from onnxhone.samples.stored import keep_feed
 
 CLIP_SECONDS = 30  # Where nothing fixes the length. Attention over a whole recording would exhaust the memory.
 _FEATURES = ("input_features", "input_values")
+_AUDIO_KEYS = {"sampling_rate", "feature_extractor", "audio_processor"}
 _MARGIN_SECONDS = 0.1  # Read on each side of a clip, so that neither the decoder nor the resampler sees an edge.
 _USAGE = 'write it as "rate=16000", and if need be "seconds=10" for the length of a clip or "scale=32768"'
 _RATE_HINT = "give the rate at which the model was trained, as in --preprocess rate=16000"
@@ -103,6 +104,8 @@ class AudioEncoder:
     def __init__(self, feeder: Feeder, chain: Texts | None, location: hub.Location | None) -> None:
         self._feeder, settings = feeder, _settings(chain)
         files = {} if "scale" in settings else processor_files(location)
+        if "rate" in settings and not any(_AUDIO_KEYS & settings_in(path).keys() for path in files.values()):
+            files = {}  # They belong to another model in the folder.
         hint = 'give arrays; if the model takes the waveform as it is, give --preprocess "rate=RATE scale=1"'
         self._extractor = Processor("audio", files, hint) if files else None
         facts = self._extractor.facts if self._extractor else {}
