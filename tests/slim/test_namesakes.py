@@ -7,6 +7,7 @@ from graphs import parse, session
 from onnxhone.model.load import load
 from onnxhone.model.save import to_proto
 from onnxhone.model.shapes.forced import forced_axes
+from onnxhone.samples.generated import input_shapes
 from onnxhone.simplify import rule, simplify, simplify_checked
 from onnxhone.simplify.registry import RULES
 
@@ -83,3 +84,10 @@ def test_the_check_tries_a_long_input(new_rules):
     constants = f"{CONSTANTS}, int64[1] window = {{256}}"
     model = parse("(float[B,S] x) => (float[B,?] y)", "c = Slice(x, zero, window, one) y = Neg(c)", constants)
     assert simplify_checked(load(model))[1].left_out == ("forget_the_window",)
+
+
+def test_an_encoders_mask_is_generated_as_long_as_its_states():
+    inputs = "int64[B,S] encoder_attention_mask, int64[B,T] input_ids, float[B,S,4] states"
+    inputs += ", float[B,2,P,4] past_key_values"
+    shapes = input_shapes(load(parse(f"({inputs}) => (float[B,S,4] y)", "y = Neg(states)")), 5)
+    assert shapes["encoder_attention_mask"] == shapes["states"][:2]

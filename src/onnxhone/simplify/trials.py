@@ -21,8 +21,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 _SIZES = ((5, 2), (1, 1), (32, 1), (64, 2), (96, 1), (224, 1), (256, 2), (512, 1), (576, 2), (640, 1))
 _ENOUGH = 3
 _PATIENCE_SECONDS = 1  # A model that is slower than this is run at two sizes.
-# The largest that is likely to take no more than the patience. Growth is capped too, as attention squares it.
-_LARGER_SIZES, _MOST_GROWTH = (1056, 544, 288, 160, 96, 64), 17
+# The largest that is likely to run within those seconds, or else the least. Attention squares the growth.
+_LARGER_SIZES, _MOST_GROWTH, _LARGER_SECONDS = (1056, 544, 288, 160, 96, 64), 17, 0.1
 _PARTINGS = 8  # For each name.
 
 
@@ -72,7 +72,7 @@ class Trials:
     def at_a_larger_size(self) -> None:
         """Beyond the windows and tables that short inputs stay within."""
         elements, seconds = max(zip((_elements(feed) for feed, _ in self.ran), self._seconds, strict=True))
-        affordable = min(_MOST_GROWTH, _PATIENCE_SECONDS / max(seconds, 1e-6))
+        affordable = min(_MOST_GROWTH, _LARGER_SECONDS / max(seconds, 1e-6))
         with suppress(OnnxhoneError):
             growths = {
                 size: sum(map(math.prod, input_shapes(self._model, size, self._shapes).values())) / max(elements, 1)
