@@ -52,11 +52,12 @@ def _outcomes(task: Task, future: Any) -> list[Outcome]:
         return [OnnxhoneError(f"the cluster could not run it: {cause}", _SHARED_STORAGE)] * len(task.entries)
 
 
-def _collected(client: Any, tasks: Sequence[Task], futures: Sequence[Any], address: str) -> list[list[Outcome]]:
+def _collected(
+    client: Any, tasks: Sequence[Task], futures: Sequence[Any], address: str, had_workers: bool
+) -> list[list[Outcome]]:
     """Each result is fetched at once, since it dies with its worker. Dask itself would wait for a new one forever."""
     found: dict[int, list[Outcome]] = {}
-    last_seen: float | None = None
-    is_deserted = False
+    last_seen, is_deserted = time.monotonic() if had_workers else None, False
     while True:
         for number, future in enumerate(futures):
             if number not in found and future.done():
@@ -101,7 +102,7 @@ def run_on_cluster(tasks: Sequence[Task], address: str) -> list[list[Outcome]]:
             for number, task in enumerate(tasks)
         ]
         try:
-            return _collected(client, tasks, futures, address)
+            return _collected(client, tasks, futures, address, bool(threads))
         except KeyboardInterrupt:
             _dask().Event(run, client=client).set()  # Dask itself lets a task that has started run on.
             raise
