@@ -256,7 +256,11 @@ PICTURE = "(float[1,1,32,32] x) => (float[1,1,32,32] y) { y = Sigmoid(x) }"
         (LINEAR.format("scores"), normal(4, 12), ["classify", "tensor", "multilabel", "tensor"]),
         (LINEAR.format("landmarks"), normal(4, 12), ["keypoints", "tensor"]),
         ("(float[1,17,2] x) => (float[1,17,2] y) { y = Neg(x) }", normal(1, 17, 2), ["keypoints", "tensor"]),
-        ("(float[9,4] x) => (float[9,4] box) { box = Abs(x) }", np.abs(normal(9, 4)), ["tensor", "detect"]),
+        (
+            "(float[9,4] x) => (float[9,4] box) { box = Abs(x) }",
+            np.abs(normal(9, 4)),
+            ["tensor", "detect", "classify", "keypoints"],
+        ),
         (
             "(float[1,7,99] x) => (float[1,7,99] logits) { logits = Neg(x) }",
             normal(1, 7, 99),

@@ -74,6 +74,75 @@ def test_the_rare_peaks_of_a_raw_head_count():
     assert "y loses channel 5: 0 of 16 peaks" in only_the_damaged_fails(graph, {"x": x}, {"most": f32(5)}, **weights)
 
 
+def tables(original, *others, name="y", last="Identity(rows)", **constants):
+    """The verdicts on models that look each sample's answer up."""
+
+    def lookup(answers):
+        rank = ",".join("?" * answers.ndim)
+        graph = f"(int64[1] n) => (float[{rank}] {name}) {{ rows = Gather(answers, n)  {name} = {last} }}"
+        return model(graph, answers=f32(answers), **constants)
+
+    data = [{"n": np.array([number])} for number in range(len(original))]
+    return [each.verdict for each in onnxhone.compare(*map(lookup, (original, *others)), data=data).comparisons]
+
+
+@pytest.mark.parametrize("shape", [(600, 1), (600, 4), (40, 3, 16, 16)])
+def test_unnamed_logits_keep_their_decisions(shape):
+    logits = normal(*shape) * 4
+    logits[:, -1] -= 8
+    clipped, bar = logits.copy(), logits[:, :-1].max(1) if shape[1] > 1 else 0
+    clipped[:, -1] = np.minimum(logits[:, -1], bar - 0.3)
+    noisy, last = logits + normal(*shape, seed=1) / 25, "Conv(rows, w)" if len(shape) > 2 else "MatMul(rows, w)"
+    w = f32(np.eye(shape[1])).reshape(shape[1], shape[1], *[1] * (len(shape) - 2))
+    assert tables(logits, noisy, clipped, last=last, w=w) == ["pass", "fail"]
+
+
+@pytest.mark.parametrize("fill", [-1e4, -3e38, -np.inf])
+def test_a_masks_fill_neither_counts_nor_hides_a_loss(fill):
+    values, hidden = normal(40, 9, 9), np.triu(np.ones((9, 9), bool), 1)
+    others = np.where(hidden, -6e4, values), np.where(hidden, fill, -values), np.where(hidden, 50, values)
+    assert tables(np.where(hidden, fill, values), *others) == ["pass", "fail", "fail"]
+
+
+def test_unnamed_points_that_move_together_count_by_their_oks():
+    points = (200 * normal(64, 1, 2) + 10 * normal(64, 12, 2)).reshape(64, 24)
+    assert tables(points, points + 0.3, points + 9) == ["pass", "fail"]
+
+
+def test_an_answer_of_another_shape_loses_all_that_it_held():
+    graph = "(float[1,1] x, int64[1] n) => (int64[?] y) { c = Cast<to=7>(x)  k = Min(n, most)  s = Slice(w0, zero, k)"
+    graph += "  f = Squeeze(c)  y = Add(s, f) }"
+    data = [{"x": f32([[at]]), "n": np.int64([500 + at % 3 // 2])} for at in range(60)]
+    pair = (model(graph, w0=np.arange(600), zero=np.int64([0]), most=np.int64([most])) for most in (600, 500))
+    assert judge(*pair, data).agreement == pytest.approx(2 / 3, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("shape", "passing"),
+    [("1,3,24,24", "Transpose<perm=[0,2,3,1]>(x)"), ("1,3,24,24", "Gather<axis=1>(x, bgr)"), ("1,1728", "Neg(x)")],
+)
+def test_an_input_shows_through_in_any_layout(shape, passing):
+    graph = f"""(float[{shape}] x) => (float[{re.sub("[0-9]+", "?", shape)}] y)
+        {{ p = {passing}  a = Mul(p, w)  b = Sin(a)  m = Mul(b, strength)  y = Add(p, m) }}"""
+    data = {"x": pictures(32).reshape(32, *map(int, shape.split(",")[1:]))}
+    only_the_damaged_fails(graph, data, {"strength": f32(0)}, w=f32(40), strength=f32(0.01), bgr=np.int64([2, 1, 0]))
+
+
+def test_a_label_is_judged_with_the_scores_that_it_is_picked_from():
+    graph = """(float[N,8] x) => (int64[N] label, float[N,3] p)
+        { l = MatMul(x, w)  p = Softmax(l)  a = ArgMax<axis=1, keepdims=0>(p)  label = Min(a, most) }"""
+    weights, data = {"w": normal(8, 3), "most": np.int64(2)}, {"x": normal(32, 8)}
+    others = model(graph, **weights), model(graph, **weights | {"most": np.int64(1)})
+    assert [judge(others[0], other, data).verdict for other in others] == ["pass", "fail"]
+
+
+def test_shades_in_bytes_are_numbers_and_not_labels():
+    graph = """(float[N,3,24,24] x) => (uint8[N,24,24,3] y)
+        { a = Mul(x, x)  b = Sin(a)  c = Mul(b, w)  t = Transpose<perm=[0,2,3,1]>(c)  y = Cast<to=2>(t) }"""
+    found = [judge(model(graph, w=f32(250)), model(graph, w=f32(w)), {"x": pictures(16)}) for w in (250.05, 230)]
+    assert [each.verdict for each in found] == ["pass", "fail"]
+
+
 def test_one_ruined_sample_is_named():
     graph = """(float[N,64] x) => (float[N,64] y)
         { m = ReduceMax<axes=[1]>(x)  ok = Less(m, most)  a = Mul(x, w)  y = Where(ok, a, zero) }"""
@@ -175,7 +244,7 @@ def test_a_range_that_calibration_missed_gets_its_remedy(tmp_path, to, said):
     original, test = model(WIDE, w=normal(64, 64) * 100, v=normal(64, 64, seed=1) / 6400), normal(16, 64, seed=2)
     test[::4] *= 100
     result = onnxhone.convert(original, tmp_path / "out.onnx", to, {"x": normal(32, 64)}, test_data={"x": test})
-    assert (result.verdict, result.accepting_flags) == ("fail", "")
+    assert (result.verdict, bool(result.accepting_flags)) == ("fail", to != "fp16")
     assert re.search(said, result.reason), result.reason
 
 

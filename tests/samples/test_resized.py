@@ -56,3 +56,10 @@ def test_state_is_stacked_on_its_own_batch_axis_and_constants_are_shared():
 @pytest.mark.parametrize(("dims", "widths"), [("1,W", (2, 2)), ("tokens,2", (2, 2)), ("N,W", (2, 3)), ("N,W", ())])
 def test_what_cannot_be_stacked(dims, widths):
     assert padded_batch(model_with(f"float[{dims}] x"), [{"x": counting(1, width)} for width in widths]) is None
+
+
+def test_a_left_padded_sample_keeps_its_tokens_at_the_second_size():
+    model = model_with("int64[N,S] input_ids, int64[N,S] attention_mask")
+    ids = np.int64([[0, 0, 0, 0, 7, 8]])
+    smaller = second_size(model, {"input_ids": ids, "attention_mask": np.sign(ids)})
+    assert smaller["input_ids"].tolist() == [[0, 0, 7, 8]]

@@ -13,7 +13,9 @@ from onnxhone.model.tensors import Array
 
 LINEAR = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 _RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast", "Resize")
+_PICKING = ("ArgMax", "ArgMin", "TopK", "NonZero", "NonMaxSuppression", "Multinomial")
 _SMALLEST_PICTURE = 16
+_MOST_GRADES = 10  # Fewer different integers are classes, such as stars.
 
 
 def upstream(value: ir.Value, stop_at: Sequence[str]) -> list[ir.Node]:
@@ -75,8 +77,16 @@ class Output:
 
     def has_fixed(self, axis: int) -> bool:
         declared = self.value.shape
-        if declared is not None and len(declared) == self.rank and isinstance(declared[axis], int):
+        dim = declared[axis] if declared is not None and len(declared) == self.rank else None
+        if isinstance(dim, int):
             return True
+        graph = self.value.graph
+        if (
+            dim is not None and dim.value and any(dim in (each.shape or ()) for each in graph.inputs)
+            if graph
+            else False
+        ):
+            return False
         return len({array.shape[axis] for array in self.arrays}) == 1
 
     @cached_property
@@ -126,8 +136,26 @@ class Output:
         return self.ends_in("Softmax", "LogSoftmax") or self.sums_to_one(axis)
 
     @cached_property
-    def follows_input_values(self) -> bool:
-        """Anchors and strides do not: they are constant, or depend on shapes alone."""
+    def is_picked(self) -> bool:
+        return any(is_op(node, *_PICKING) or node.domain == "ai.onnx.ml" for node in upstream(self.value, LINEAR))
+
+    @cached_property
+    def is_quantity(self) -> bool:
+        """Whether it is integers that floats were rounded to, as shades and sound are."""
+        if self.arrays[0].dtype.kind not in "iu" or self.is_picked:
+            return False
+        casts = (node for node in upstream(self.value, LINEAR) if is_op(node, "Cast", "QuantizeLinear"))
+        is_rounded = any(
+            source.dtype and source.dtype.is_floating_point() for node in casts for source in node.inputs[:1] if source
+        )
+        return is_rounded and len(np.unique(np.concatenate([array.ravel() for array in self.arrays]))) > _MOST_GRADES
+
+    @cached_property
+    def must_vary(self) -> bool:
+        """Anchors follow no input's values, and lengths no layer."""
         nodes = [node for node in upstream(self.value, ("Shape", "Size")) if not is_op(node, "Shape", "Size")]
+        if any(is_op(node, "If", "Loop", "Scan") for node in nodes):
+            return True
         read = [self.value, *(value for node in nodes for value in node.inputs if value is not None)]
-        return any(value.is_graph_input() for value in read) or any(is_op(node, "If", "Loop", "Scan") for node in nodes)
+        has_floats = any(value.dtype is None or value.dtype.is_floating_point() for value in read)
+        return has_floats and any(value.is_graph_input() for value in read)

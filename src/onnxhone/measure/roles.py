@@ -14,10 +14,11 @@ from onnxhone.measure.hints import Hints
 from onnxhone.measure.outputs import Output
 from onnxhone.measure.tally import ALL_LOST, NOTHING, Tally
 from onnxhone.measure.tasks import SINGLE_OUTPUT, TASKS
+from onnxhone.measure.tasks.classify import Classify
 from onnxhone.measure.tasks.custom import Custom, Metric
 from onnxhone.measure.tasks.detect import find_detector
-from onnxhone.measure.tasks.detect.boxes import plausible_boxes
-from onnxhone.measure.tasks.multilabel import RareLogits
+from onnxhone.measure.tasks.labels import Labels, Pick
+from onnxhone.measure.tasks.meanings import hidden_meanings
 from onnxhone.measure.tasks.reading import Example, ReadFeed, Reading
 from onnxhone.measure.tasks.tensor import Tensor, concatenated_parts
 from onnxhone.model.graph import name_of, required_inputs
@@ -38,7 +39,7 @@ def new_non_number(expected: Array, got: Array) -> str:
     alike = expected.shape == got.shape and expected.dtype.kind == "f"
     if (np.isnan(got) & ~(alike and np.isnan(expected))).any():
         return "NaN"
-    return "infinity" * bool((np.isinf(got) & (not alike or np.isfinite(expected))).any())
+    return "infinity" * bool((np.isinf(got) & (not alike or expected != got)).any())
 
 
 class Mapped(Sequence[Any]):
@@ -67,8 +68,9 @@ class Role:
     reading: Reading[Any]
     where: tuple[slice, ...] | None = None  # The part of its one output. None if it reads them all.
     mask: str = ""  # The input that says which of its positions count.
-    is_second: bool = False  # Another reading of the same output comes first. This one must only not fail.
-    must_vary: bool = True  # An output that depends on no input's values has nothing to prove.
+    is_second: bool = False  # Another reading of the same output comes first, so this one may have nothing to say.
+    must_vary: bool = True  # Otherwise samples that all get one answer are no cause for doubt.
+    as_numbers: bool = False  # Its integers are quantities, such as shades, and not labels.
     names: Mapping[int, str] = field(default_factory=dict, repr=False)
 
     @property
@@ -79,7 +81,7 @@ class Role:
         """What the reading takes."""
         if self.where is None:
             return outputs
-        array = np.asarray(outputs[self.outputs[0]][self.where])
+        array = np.asarray(outputs[self.outputs[0]][self.where], np.float32 if self.as_numbers else None)
         mask = feed().get(self.mask) if self.mask else None
         if mask is not None and mask.shape == array.shape[:2] and not mask.all():
             return array[mask != 0][None]
@@ -94,11 +96,17 @@ class Role:
         for index in self.outputs:
             if fault := new_non_number(expected[index], got[index]):
                 return ALL_LOST._replace(fault=fault)
-        if self.where is not None and expected[self.outputs[0]].shape != got[self.outputs[0]].shape:
-            return ALL_LOST
-        ours, theirs = self.answer(expected, feed), self.answer(got, feed)
+        ours = Example(self.answer(expected, feed), feed)
         with np.errstate(all="ignore"):
-            return self.reading.compare(Example(ours, feed), theirs) if self.where is None or ours.size else NOTHING
+            if all(self.reading.lines_up(expected[index], got[index]) for index in self.outputs):
+                return self._tally(ours, self.answer(got, feed))
+            whole = self._tally(ours, ours.answer)
+        parts = whole.parts and whole.parts._replace(kept=0 * whole.parts.kept)
+        total = max(whole.total, not self.is_second)
+        return Tally(0, total, total, total, 1, parts)
+
+    def _tally(self, ours: Example[Any], theirs: Any) -> Tally:
+        return self.reading.compare(ours, theirs) if self.where is None or theirs.size else NOTHING
 
 
 def find_roles(
@@ -121,11 +129,12 @@ def find_roles(
             roles.append(Role(", ".join(outputs[i].name for i in detector.outputs), tuple(detector.outputs), detector))
         for index, output in enumerate(outputs):
             if not detector or index not in detector.outputs:
-                task = _task(output, said[index], index in chosen)
-                make = partial(
-                    Role, outputs=(index,), mask=_mask(model, examples, output), must_vary=output.follows_input_values
-                )
+                as_numbers = index not in chosen and output.is_quantity
+                output = replace(output, arrays=[a.astype(np.float32) for a in output.arrays]) if as_numbers else output
+                task, mask = _task(output, said[index], index in chosen), _mask(model, examples, output)
+                make = partial(Role, outputs=(index,), mask=mask, must_vary=output.must_vary, as_numbers=as_numbers)
                 roles += _roles(make, output, task, is_sure=task == said[index])
+    roles = [_as_pick(role, roles, outputs) for role in roles]
     return [replace(role, names=hints.names) for role in roles]
 
 
@@ -162,19 +171,31 @@ def _roles(make: Callable[..., Role], output: Output, task: str, is_sure: bool) 
     roles = []
     for label, where in concatenated_parts(output.value) if task == "tensor" and output.is_float else [("", ())]:
         part = replace(output, arrays=[np.asarray(array[where]) for array in output.arrays])
-        readings = [*SINGLE_OUTPUT[task].readings(part), *plausible_boxes(part)]
-        if isinstance(first := readings[0], Tensor) and output.is_raw_head:
-            readings.append(RareLogits(first.channels))
+        readings = SINGLE_OUTPUT[task].readings(part)
+        if isinstance(readings[0], Tensor) and part.is_regular:
+            readings += hidden_meanings(part, readings[0].channels)
         for place, reading in enumerate(readings[: 1 if is_sure else None]):
             roles.append(make(output.name + label, reading=reading, where=where, is_second=place > 0))
     return roles
 
 
+def _as_pick(role: Role, roles: Sequence[Role], outputs: Sequence[Output]) -> Role:
+    """A label that is picked from scores which are judged too."""
+    label = outputs[role.outputs[0]]
+    for other in roles if isinstance(role.reading, Labels) and label.is_picked else ():
+        scores = outputs[other.outputs[0]]
+        pairs = zip(label.arrays, scores.arrays, strict=True)
+        if isinstance(other.reading, Classify) and all(a.size * b.shape[-1] == b.size for a, b in pairs):
+            both = (*role.outputs, *other.outputs)
+            return Role(role.label, both, Pick(*both), is_second=True)
+    return role
+
+
 def _mask(model: ir.Model, examples: Examples, output: Output) -> str:
     """The attention mask, if the output has an answer for each of its positions."""
     masks = [name for name, spec in inputs_of(model).items() if spec.role == "mask"]
-    if not masks or not (output.rank > 2 or output.is_named("start|end")):
-        return ""
+    if not masks or output.rank < 2 or (output.rank == 2 and output.has_fixed(1) and not output.is_named("start|end")):
+        return ""  # A row of classes may be as long as the mask by chance.
     given = [example.feed().get(masks[0]) for example in examples]
     pairs = zip(given, output.arrays, strict=True)
     return masks[0] * all(mask is not None and mask.shape == array.shape[:2] for mask, array in pairs)

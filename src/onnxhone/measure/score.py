@@ -14,7 +14,7 @@ from onnxhone.measure.tasks.reading import class_name
 
 _ANSWERS_IN_FAVOUR = 8.0
 _MANY_ANSWERS = 300
-_LOST_WHOLE = 0.5  # A part that loses more gets no leeway.
+LOST_WHOLE = 0.5  # A part that loses more gets no leeway.
 
 
 class Fault(NamedTuple):
@@ -41,13 +41,13 @@ class RoleScore:
     def part_loss(self) -> float:
         """The least loss that would have to be allowed for no class or channel to count as lost."""
         worst = 0.0 if self._totals is None else float(self._totals.least_loss.max())
-        return worst if worst > _LOST_WHOLE else worst / self.role.reading.leeway
+        return worst if worst > LOST_WHOLE else worst / self.role.reading.leeway
 
     def lost_parts(self, allowed: float) -> list[str]:
         """In words, the worst first."""
         if (totals := self._totals) is None:
             return []
-        limit = max(min(allowed * self.role.reading.leeway, _LOST_WHOLE), allowed, 1e-6)
+        limit = max(min(allowed * self.role.reading.leeway, LOST_WHOLE), allowed, 1e-6)
         lost = np.flatnonzero(totals.least_loss > limit)
         return [
             self.role.reading.describe_part(totals.keys[at].item(), totals.kept[at], totals.total[at], self.role.names)

@@ -33,11 +33,12 @@ def smaller(model: ir.Model, original: Run, samples: Sequence[Sample]) -> Refere
 
 
 def larger(model: ir.Model, original: Run, samples: Sequence[Sample]) -> Reference | None:
-    """As far beyond the largest sample as the original goes, up to the usual limit of sequences or else by a half."""
+    """As far beyond the largest sample as the original goes, up to twice its length or the usual limit."""
     feeds = [sample.read() for sample in samples]
     longest = max((longest_axis(model, feed) for feed in feeds), default=0)
     is_image = any(array.ndim >= 4 and array.size for feed in feeds for array in feed.values())
-    lengths = [_USUAL_LIMIT >> halvings for halvings in range(0 if is_image else 4)] + [longest * 3 // 2, longest + 1]
+    lengths = [] if is_image else [*(_USUAL_LIMIT >> halvings for halvings in range(4)), 2 * longest]
+    lengths += [longest * 3 // 2, longest + 1]
     for length in sorted({length for length in lengths if length > longest > 0}, reverse=True):
         grown = [enlarged(model, feed, length - longest_axis(model, feed)) for feed in feeds]
         sizes = [[sum(array.size for array in feed.values()) for feed in side] for side in (feeds, grown)]

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from itertools import compress
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -14,8 +15,9 @@ from onnxhone import progress
 from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError
 from onnxhone.measure import variations
+from onnxhone.measure.differences import relative_error
 from onnxhone.measure.hints import Hints, read_hints
-from onnxhone.measure.reference import Reference, keep
+from onnxhone.measure.reference import Reference, as_arrays, keep
 from onnxhone.measure.roles import Role, find_roles
 from onnxhone.measure.stand_in import StandIn, try_stand_in
 from onnxhone.measure.survey import traits_of, work_of
@@ -38,11 +40,11 @@ from onnxhone.simplify.surgery import fix_input_shapes
 from onnxhone.targets.ort import RuntimeFailure, Setup, configured
 from onnxhone.targets.table import PAIRWISE_SAFE_LIMIT, Target, find_targets
 
-_EXAMPLES = 8
+_EXAMPLES, _MOST_SEARCHED = 8, 512
 _VARIATIONS = 4
 _GENERATED_SIZES = (32, 64, 224, 256, 512, 640, 1)
-_ROWS = (1, 2, 0, 1)
-_RANDOM_ERROR = 1e-6
+_ROWS = (1, 7, 0, 1)
+_RANDOM_ERROR = 1e-3
 _SURVEY_WORK, _VERDICT_WORK = 2e12, 1e13  # Multiply-adds: on two cores, about half a minute and a few minutes.
 _GROWTH = 4  # Of the held-out samples at each look. Few looks leave few chances to pass by luck.
 _MORE = ", and then "
@@ -125,6 +127,17 @@ class Original:
         self.run.settle_on(samples[0].read())
         return Reference.record(self._answer, samples, state)
 
+    def _telling(self, samples: Sequence[Sample]) -> Reference:
+        """A few samples that show what the outputs are. A list of detections shows nothing while it is empty."""
+        for count in (_EXAMPLES, _MOST_SEARCHED):
+            reference = self._record(samples[:count], {})
+            filled = np.array(
+                [[array.dtype.kind != "f" or array.any() for array in each.answer] for each in reference.examples]
+            )
+            if filled.sum(0).min() >= _EXAMPLES // 2:
+                break
+        return reference.only(np.argsort(-filled.sum(1), kind="stable")[:_EXAMPLES].tolist())
+
     def _find_roles(self, reference: Reference) -> list[Role]:
         shaped = self.model.clone()
         infer_shapes(shaped)
@@ -139,7 +152,7 @@ class Original:
         return 0 if self.why_not_runnable else int(scale * work / work_of(self.model, typical.read()))
 
     def traits(self, samples: Sequence[Sample]) -> list[Traits]:
-        return traits_of(self._answer, samples, self._find_roles(self._record(samples[:_EXAMPLES], {})))
+        return traits_of(self._answer, samples, self._find_roles(self._telling(samples)))
 
     @cached_property
     def held_out(self) -> Reference | None:
@@ -190,8 +203,10 @@ class Original:
 
     @cached_property
     def _examples(self) -> Reference | None:
-        samples = self.dataset.calibration[:_EXAMPLES]
-        return self._record(samples, self.dataset.state) if samples else self.held_out or self.generated
+        samples, state = self.dataset.calibration or self.dataset.held_out, self.dataset.state
+        if not samples:
+            return self.generated
+        return self._record(samples[:_EXAMPLES], state) if state else self._telling(samples)
 
     @cached_property
     def all_roles(self) -> list[Role]:
@@ -200,13 +215,11 @@ class Original:
     @cached_property
     def _is_steady(self) -> list[bool]:
         """Whether the original agrees with itself in each role, as it does not where it draws random numbers."""
-        again = self._examples.only([0]).score(self.run, self.all_roles).rows[0] if self._examples else ()
-        random = {
-            role.outputs
-            for role, tally in zip(self.all_roles, again, strict=True)
-            if tally.error > _RANDOM_ERROR * tally.weight
-        }
-        return [role.outputs not in random for role in self.all_roles]
+        if self._examples is None:
+            return []
+        expected, again = self._examples.expected(0), as_arrays(self.run(self._examples.samples[0].read()))
+        is_random = [relative_error(*pair) > _RANDOM_ERROR for pair in zip(expected, again, strict=True)]
+        return [not any(is_random[index] for index in role.outputs) for role in self.all_roles]
 
     @cached_property
     def roles(self) -> list[Role]:
@@ -221,7 +234,7 @@ class Original:
         """For the verdict. A random output can still be held to giving numbers."""
         roles = self.roles
         if self.held_out is not None and self._examples is not None:
-            roles = self.held_out.fitted(roles, *[self._examples] * (self._examples is not self.held_out))
+            roles = self.held_out.fitted(roles, *[self._examples] * bool(self.dataset.calibration))
         return [*roles, *(replace(role, reading=Unjudged(), where=None, is_second=True) for role in self.random_roles)]
 
     @cached_property

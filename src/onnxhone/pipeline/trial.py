@@ -9,7 +9,7 @@ from functools import partial
 from onnxhone.measure.drawing import Scene, side_by_side
 from onnxhone.measure.reference import Reference, keep
 from onnxhone.measure.roles import NON_NUMBERS, Role
-from onnxhone.measure.score import Score
+from onnxhone.measure.score import LOST_WHOLE, Score
 from onnxhone.measure.stand_in import try_stand_in
 from onnxhone.measure.tally import FEWEST_SAMPLES, Z_AGAIN, Tally
 from onnxhone.model.tensors import Array
@@ -74,7 +74,7 @@ class Trial:
 
     def _failure(self) -> str:
         score, allowed = self._score, 1 - self._limit
-        if faults := list(score.faults()):
+        if faults := [fault for fault in score.faults() if fault.what in NON_NUMBERS or allowed < LOST_WHOLE]:
             first = min(faults, key=lambda fault: fault.what not in NON_NUMBERS)
             labels = list(
                 dict.fromkeys(self._sample(fault.sample).label for fault in faults if fault.what == first.what)
@@ -84,7 +84,9 @@ class Trial:
                 return f"it gives {first.what} in {first.role.label} on {where}"
         reasons = []
         if (worst := score.worst) is not None and (worst.high < self._limit or faults):
-            reasons.append(f"it keeps {worst.value:.1%} of the answers, and {self._limit:.1%} are needed")
+            role = next(each.role for each in score.by_role if each.agreement and each.agreement.value == worst.value)
+            guess = f", if {role.label} is read as {role.task} (--task names the right reading)" * role.is_second
+            reasons.append(f"it keeps {worst.value:.1%} of the answers{guess}, and {self._limit:.1%} are needed")
         for each in score.by_role:
             if lost := each.lost_parts(allowed):
                 rest = f"; {len(lost) - _PARTS_NAMED} more" * (len(lost) > _PARTS_NAMED)
@@ -122,9 +124,10 @@ class Trial:
 
     def _accepted_at(self) -> float | None:
         worst = self._score.worst
-        if worst is None or any(self._score.faults()):
+        faults = {fault.what for fault in self._score.faults()}
+        if worst is None or faults.intersection(NON_NUMBERS):
             return None
-        highest = min(worst.value, *(1 - each.part_loss for each in self._score.by_role))
+        highest = min(worst.value, 1 - LOST_WHOLE * bool(faults), *(1 - each.part_loss for each in self._score.by_role))
         return max(math.floor(highest * 1000), 1) / 1000
 
     def _sample_result(self, place: int) -> SampleResult:
@@ -156,7 +159,7 @@ class Trial:
                 each.role.label, each.role.task, each.agreement, each.lost_parts(1 - self._limit), each.unseen_classes()
             )
             for each in score.by_role
-            if each.agreement or not each.role.is_second
+            if each.agreement or not each.role.is_second or each.lost_parts(1 - self._limit)
         ]
         return replace(
             blank,

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from onnxhone.report.tables import Row, table
 
 _LONGEST_DIM = 24
 
+_HIDDEN_MAP = re.compile(r"opaque\(domain='map', name='(.*?)'\)")
+
 
 def _dim_text(dim: int | ir.SymbolicDim) -> str:
     text = str(dim) if isinstance(dim, int) else dim.value or "?"
@@ -22,7 +25,7 @@ def _dim_text(dim: int | ir.SymbolicDim) -> str:
 
 
 def type_text(value: ir.Value) -> str:
-    return "?" if value.type is None else str(value.type).lower()
+    return "?" if value.type is None else _HIDDEN_MAP.sub(r"map(\1)", str(value.type).lower())
 
 
 def _signature(value: ir.Value) -> str:

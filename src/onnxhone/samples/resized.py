@@ -35,6 +35,7 @@ def second_size(model: ir.Model, feed: Feed) -> Feed | None:
     """The same sample with a shorter sequence or a cropped image. None if no axis allows that."""
     inputs, smaller = inputs_of(model), {}
     tokens = next((array.shape[-1] for name, array in feed.items() if inputs[name].role == "ids" and array.ndim), None)
+    is_left_padded = any(inputs[name].role == "mask" and a.size and not a.flat[0] for name, a in feed.items())
     for name, array in feed.items():
         spec, ends = inputs[name], list(array.shape)
         axes = _free_axes(spec, array, inputs)
@@ -46,7 +47,11 @@ def second_size(model: ir.Model, feed: Feed) -> Feed | None:
                 ends[axis] -= _third(tokens)  # It may cover the past too.
             else:
                 ends[axis] -= _third(ends[axis])
-        smaller[name] = np.array(array[tuple(map(slice, ends))], array.dtype, order="C")
+        kept = (
+            slice(size - end, size) if is_left_padded else slice(end)
+            for size, end in zip(array.shape, ends, strict=True)
+        )
+        smaller[name] = np.array(array[tuple(kept)], array.dtype, order="C")
     return smaller if any(smaller[name].shape != feed[name].shape for name in feed) else None
 
 

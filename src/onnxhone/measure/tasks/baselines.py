@@ -1,7 +1,7 @@
 """What a model that knows nothing could answer: the mean answer, or its own input."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from onnxhone.model.tensors import Array
 
 _ROUNDING = 1e-10  # Of a tensor's energy. What varies less than this is constant.
 _INPUT_EXAMPLES, _MOST_INPUTS = 16, 6
+_MOST_COLOURS, _FEWEST_POSITIONS = 4, 16
 _CLEARLY_BETTER = 0.5
 
 
@@ -43,15 +44,92 @@ def _finite(array: Array) -> Array:
     return np.nan_to_num(array.astype(np.float64), copy=False, posinf=0, neginf=0)
 
 
-def _passed_through(source: Array, answer: Array, channels: Channels) -> Array | None:
-    """An input at the answer's size, as its nearest neighbours give it. Further channels, such as a mask, are cut."""
-    if source.dtype.kind not in "fu" or source.ndim != answer.ndim or not source.size:
-        return None
-    for axis, (have, want) in enumerate(zip(source.shape, answer.shape, strict=True)):
-        is_cut = channels.axis is not None and axis == channels.axis % answer.ndim and have > want
-        if have != want:
-            source = source.take(np.arange(want) if is_cut else np.arange(want) * have // want, axis)
-    return _finite(source)
+def _planes(array: Array) -> Array:
+    """A view as [batch, colours, positions...], whatever the layout."""
+    array = np.atleast_2d(array)
+    array = array.squeeze(tuple(axis for axis in range(1, array.ndim) if array.shape[axis] == 1))
+    if array.ndim > 2 and min(array.shape[1], array.shape[-1]) <= _MOST_COLOURS:
+        return array if array.shape[1] <= _MOST_COLOURS else np.moveaxis(array, -1, 1)
+    return array[:, None]
+
+
+def _nearest(array: Array, axis: int, size: int) -> Array:
+    return np.asarray(array.take(np.arange(size) * array.shape[axis] // size, axis))
+
+
+def _linear(array: Array, axis: int, size: int) -> Array:
+    last = array.shape[axis] - 1
+    before, share = np.divmod(((np.arange(size) + 0.5) * (last + 1) / size - 0.5).clip(0, last), 1)
+    left, right = (array.take(np.minimum(before.astype(int) + step, last), axis) for step in (0, 1))
+    return np.asarray(left + (right - left) * share.reshape(-1, *[1] * (array.ndim - axis - 1)))
+
+
+def _middle(array: Array, axis: int, size: int) -> Array:
+    return np.asarray(array.take(np.arange(size) + (array.shape[axis] - size) // 2, axis, mode="clip"))
+
+
+@dataclass(frozen=True)
+class _Passage:
+    """An input as it shows through: at the answer's size, with one of its colours scaled into each of the answer's."""
+
+    name: str
+    resize: Callable[[Array, int, int], Array]
+    colours: Array = field(default_factory=lambda: np.zeros(0, int))
+    lines: Array = field(default_factory=lambda: np.zeros((2, 0)))  # Each colour's gain and offset.
+    bounds: tuple[float, float] = (-np.inf, np.inf)
+
+    def source(self, example: Example[Array], planes: Array) -> Array | None:
+        given = example.feed().get(self.name)
+        if given is None or given.dtype.kind not in "fiu" or not given.size:
+            return None
+        source = _planes(_finite(given))
+        if source.ndim != planes.ndim or len(source) != len(planes):
+            return None
+        for axis in range(2, planes.ndim):
+            source = (
+                source if source.shape[axis] == planes.shape[axis] else self.resize(source, axis, planes.shape[axis])
+            )
+        return source
+
+    def fitted(self, examples: Sequence[Example[Array]]) -> "_Passage | None":
+        moments = []
+        for example in examples:
+            planes = _planes(_finite(example.answer))
+            if (source := self.source(example, planes)) is None:
+                return None
+            rows = np.concatenate([np.ones_like(planes[:, :1]), planes, source], axis=1).swapaxes(0, 1)
+            rows = rows.reshape(len(rows), -1)
+            moments.append(rows @ rows.T / rows.shape[1])
+        if len({each.shape for each in moments}) > 1:
+            return None
+        products, count = np.mean(moments, axis=0), planes.shape[1]
+        means = products[0, 1:]
+        covariance = products[1:, 1:] - np.outer(means, means)
+        gains = covariance[:count, count:] / np.maximum(covariance.diagonal()[count:], 1e-300)
+        colours = (gains * covariance[:count, count:]).argmax(1)
+        gains = gains[np.arange(count), colours]
+        bounds = min(each.answer.min() for each in examples), max(each.answer.max() for each in examples)
+        # A bound that every answer reaches is a clamp's.
+        low, high = (
+            b if all((each.answer == b).any() for each in examples) else far
+            for b, far in zip(bounds, self.bounds, strict=True)
+        )
+        return replace(
+            self,
+            colours=colours,
+            lines=np.array([gains, means[:count] - gains * means[count:][colours]]),
+            bounds=(low, high),
+        )
+
+    def subtract(self, example: Example[Array], answer: Array) -> bool:
+        """In place. False if the input does not fit."""
+        planes = _planes(answer)
+        source = self.source(example, planes)
+        if source is None or len(self.colours) != planes.shape[1] or self.colours.max() >= source.shape[1]:
+            return False
+        gains, offsets = self.lines.reshape(2, -1, *[1] * (planes.ndim - 2))
+        planes -= (source[:, self.colours] * gains + offsets).clip(*self.bounds)
+        return True
 
 
 @dataclass(frozen=True)
@@ -59,21 +137,19 @@ class Baseline:
     channels: Channels
     offsets: Array  # For each channel.
     mean: Array | None = None  # For each element, where the answers have one shape.
-    source: str = ""  # The input that shows through,
-    gains: Array | None = None  # and how much of it in each channel.
+    passage: _Passage | None = None
 
     @property
     def is_informed(self) -> bool:
-        return bool(self.offsets.any()) or self.mean is not None or self.gains is not None
+        return bool(self.offsets.any()) or self.mean is not None or self.passage is not None
 
     def residual(self, example: Example[Array]) -> Array:
         """What is left of the answer for the model to know."""
         answer, channels = _finite(example.answer), self.channels
         if self.mean is not None and self.mean.shape == answer.shape:
             return np.asarray(answer - self.mean)
-        if self.gains is not None and (source := example.feed().get(self.source)) is not None:
-            passed = _passed_through(source, answer, channels)
-            answer = answer if passed is None else answer - passed * channels.spread_over(self.gains, answer)
+        if self.passage is not None and self.passage.subtract(example, answer):
+            return answer
         return np.asarray(answer - channels.spread_over(self.offsets, answer))
 
     def energies(self, examples: Sequence[Example[Array]]) -> Array:
@@ -81,18 +157,15 @@ class Baseline:
         return np.array([self.channels.mean_square(self.residual(example)) for example in examples])
 
 
-def _from_input(name: str, examples: Sequence[Example[Array]], channels: Channels) -> Baseline | None:
-    """The line through each channel's input and answer."""
-    sums = np.zeros((4, channels.count))
-    for example in examples:
-        answer, source = _finite(example.answer), example.feed().get(name)
-        if source is None or (passed := _passed_through(source, answer, channels)) is None:
-            return None
-        sums += [channels.mean(part) for part in (passed, answer, passed * passed, passed * answer)]
-    source, answer, squares, products = sums / len(examples)
-    variance = squares - source**2
-    gains = np.divide(products - source * answer, variance, out=np.zeros(len(variance)), where=variance > 0)
-    return Baseline(channels, answer - gains * source, source=name, gains=gains)
+def _passages(examples: Sequence[Example[Array]]) -> Iterator[_Passage]:
+    planes = _planes(examples[0].answer)
+    for name, array in (
+        list(examples[0].feed().items())[:_MOST_INPUTS] if planes[0, 0].size >= _FEWEST_POSITIONS else ()
+    ):
+        same_size = array.size and _planes(array).shape[2:] == planes.shape[2:]
+        for resize in [_nearest] if same_size else [_nearest, _linear, _middle]:
+            if passage := _Passage(name, resize).fitted(examples):
+                yield passage
 
 
 def best_baseline(examples: Sequence[Example[Array]], channels: Channels) -> tuple[Baseline, Array]:
@@ -110,11 +183,10 @@ def best_baseline(examples: Sequence[Example[Array]], channels: Channels) -> tup
         if _ROUNDING * raw.sum() < flattery * energies.sum() < left.sum():
             best, left = rival, energies
     few = examples[:_INPUT_EXAMPLES]
-    names = list(few[0].feed()) if few[0].answer.size > channels.count else []
-    for name in names[:_MOST_INPUTS]:
-        passing = _from_input(name, few, channels)
-        energies = passing.energies(few) if passing else raw[: len(few)]
-        if passing and _ROUNDING * raw[: len(few)].sum() < energies.sum() < _CLEARLY_BETTER * left[: len(few)].sum():
-            best, left = passing, passing.energies(examples)
+    bar = _CLEARLY_BETTER * left[: len(few)].sum()
+    for passage in _passages(few):
+        rival = replace(means[0], passage=passage)
+        if _ROUNDING * raw[: len(few)].sum() < (energy := rival.energies(few).sum()) < bar:
+            best, left, bar = rival, rival.energies(examples), energy
     constant = left.sum(0) <= _ROUNDING * raw.sum(0)
     return best, np.where(constant, raw, left)

@@ -133,9 +133,10 @@ def _readings(output: Output) -> list[Reading[Array]]:
     if width == 1:
         return [own, replace(plain(output), scores=True)]
     others: list[Reading[Array]] = [Ranking(own)] * (output.rank <= 2 and width <= _MOST_RANKED)
-    if not rivals and multilabel.is_plausible(output):
+    if not rivals and output.rank <= (2 if output.reads_text else 3) and output.has_fixed(-1):
         others.append(multilabel.Multilabel(probabilities=False))
-    if not rivals and width <= _MOST_RANKED and not output.is_named("logit|class|prob"):  # Ratings, perhaps.
+    may_be_ratings = output.is_named("score") or width <= _MOST_RANKED
+    if not rivals and may_be_ratings and not output.is_named("logit|class|prob"):
         others.append(plain(output))
     return [own, *others]
 

@@ -19,6 +19,9 @@ class Custom(Reading[Sequence[Array]]):
 
     metric: Metric
 
+    def lines_up(self, ours: Array, theirs: Array) -> bool:
+        return True
+
     def _value(self, expected: Sequence[Array], got: Sequence[Array]) -> float:
         value = self.metric(list(expected), list(got))
         try:

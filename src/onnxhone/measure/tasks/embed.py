@@ -14,7 +14,7 @@ from onnxhone.model.tensors import Array
 
 _NAMES = "embed|hidden|pooler|feat|encod|descript"
 _NORMALIZING = ("LayerNormalization", "LpNormalization", "BatchNormalization", "Div", "GlobalAveragePool", "ReduceMean")
-_NARROWEST = 32
+NARROWEST = 32
 _HITS = 10  # That a search returns.
 _DISCOUNTS = 1 / np.log2(np.arange(_HITS) + 2)
 _LOST = 0.25  # The mean vector, given for every sample, loses a half.
@@ -84,7 +84,7 @@ class Embed(Reading[Array]):
 def _recognizes(output: Output) -> bool:
     width = output.shape[-1]
     scored = output.ends_in("Sigmoid") or output.has_rival_classes(-1) or output.is_named(classify.NAMES)
-    if scored or output.rank > 3 or width < _NARROWEST:
+    if scored or output.rank > 3 or width < NARROWEST:
         return False
     usual_shape = width % 64 == 0 and width <= 4096 and (output.reads_text or output.rank == 2)
     return output.is_named(_NAMES) or (usual_shape and output.ends_in(*_NORMALIZING))

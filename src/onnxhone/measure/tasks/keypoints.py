@@ -20,7 +20,7 @@ _NAMES = r"key_?point|kpts?\b|kps|heat_?map|simcc|landmark|joint|(\b|_)pose(\b|_
 FALLOFF = 0.1  # Of the object's side. COCO's range from 0.05 for the eyes to 0.21 for the hips.
 PLACE_COST = 2.0  # Agreement lost per squared loss of OKS.
 _OBJECT_SHARE = 0.6  # Of a map's side, as crops around a person are cut.
-_FEWEST_POINTS, _FEWEST_BINS = 5, 16
+_FEWEST_POINTS, _FEWEST_UNNAMED, _FEWEST_BINS = 3, 5, 16
 _SHARP_PEAK = 4  # Its height above the median, over the deepest dip below it.
 _STRIDES = (2, 3, 4, 5)  # Numbers to a point, in a flat list.
 
@@ -88,19 +88,19 @@ class Coordinates(_Keypoints):
     stride: int = 2
     scored: bool = False  # Whether the third number says how visible the point is.
 
-    def _points(self, array: Array) -> Array:
+    def points(self, array: Array) -> Array:
         count = array.shape[-2] if array.ndim > 1 and array.shape[-1] == self.stride else array.shape[-1] // self.stride
         return np.nan_to_num(array.astype(np.float64)).reshape(-1, count, self.stride)
 
     def compare(self, expected: Example[Array], got: Array) -> Tally:
-        ours, theirs = self._points(expected.answer), self._points(got)
+        ours, theirs = self.points(expected.answer), self.points(got)
         side = np.sqrt(np.square(np.ptp(ours[..., :2], axis=1)).mean(1, keepdims=True))
         oks = np.exp(-np.square(ours - theirs)[..., :2].mean(2) / np.maximum(FALLOFF * side, 1e-30) ** 2)
         weights = (ours[..., 2].clip(0, 1) if self.scored else np.ones(oks.shape)) * (side > 0)
         return _tally(closeness(oks), weights, np.minimum(PLACE_COST * (1 - oks) ** 2, 1))
 
     def places(self, answer: Array, scene: Scene) -> Array | None:
-        points = self._points(answer)[0, :, :2]
+        points = self.points(answer)[0, :, :2]
         return points if np.abs(points).max() <= 2 else None if scene.size is None else points / scene.size
 
 
@@ -122,7 +122,7 @@ def _has_sharp_peaks(output: Output) -> bool:
     floor, top = np.median(flat, 2, keepdims=True), flat.max(2, keepdims=True)
     sharp = (top - floor > _SHARP_PEAK * (floor - flat.min(2, keepdims=True)))[..., 0]
     narrow = (flat > (top + floor) / 2).mean(2) < 0.05
-    is_head = output.is_linear and maps.shape[1] >= _FEWEST_POINTS and maps.shape[1] % 32 != 0
+    is_head = output.is_linear and maps.shape[1] >= _FEWEST_UNNAMED and maps.shape[1] % 32 != 0
     return bool(is_head and (sharp & narrow).mean() > 0.7)
 
 
@@ -133,7 +133,13 @@ def _fits(output: Output) -> bool:
 
 
 def _recognizes(output: Output) -> bool:
-    listed = output.rank > 2 and output.shape[-1] in (2, 3) and not output.is_picture and not output.reads_text
+    listed = (
+        output.rank > 2
+        and output.shape[-1] in (2, 3)
+        and output.shape[-2] >= _FEWEST_UNNAMED
+        and not output.is_picture
+        and not output.reads_text
+    )
     named = output.is_named(_NAMES) and not output.is_named("score|conf|visib|presence")
     return (
         named

@@ -42,3 +42,19 @@ class Labels(Reading[Array]):
         lost, free = same.size - np.count_nonzero(same), np.count_nonzero(same & (ours == self.usual))
         total = float(same.size - free * (1 - self.usual_weight))
         return Tally(total - lost, total, float(lost), total, 1, Parts.of(ours, same))
+
+
+@dataclass(frozen=True)
+class Pick(Reading[Sequence[Array]]):
+    """A label beside the scores that it is picked from. A flip that they show too is judged in them."""
+
+    task = "tensor"
+
+    label: int
+    scores: int
+
+    def compare(self, expected: Example[Sequence[Array]], got: Sequence[Array]) -> Tally:
+        ours = expected.answer
+        flipped = (_comparable(ours[self.label]) != _comparable(got[self.label])).ravel()
+        lost = int(np.count_nonzero(flipped != (ours[self.scores].argmax(-1) != got[self.scores].argmax(-1)).ravel()))
+        return Tally(flipped.size - lost, flipped.size, lost, flipped.size)

@@ -7,15 +7,12 @@ from typing import Self
 import numpy as np
 
 from onnxhone.measure.outputs import Output
-from onnxhone.measure.tally import NOTHING, Parts, Tally
-from onnxhone.measure.tasks.baselines import Channels
+from onnxhone.measure.tally import Parts, Tally
 from onnxhone.measure.tasks.reading import NEAR_TIE, Example, Reading, Task, class_name, sigmoid, usual_weight
 from onnxhone.measure.tasks.tensor import Tensor
 from onnxhone.model.tensors import Array
 
 _FLIPS_A_SQUARED_MOVE = 1.5  # What flips cost where logits lie evenly around 0.
-_QUIET, _RARELY = -2, 0.05  # A logit, and the share of a rare channel's values that may lie above it.
-_MOST_LABELS = 64  # That an application would give one sample.
 
 
 @dataclass(frozen=True)
@@ -55,43 +52,6 @@ class Multilabel(Reading[Array]):
     def confidence(self, answer: Array, names: Mapping[int, str]) -> str:
         chances = self._chances(answer).max(0)
         return f"{class_name(int(chances.argmax()), names)} at {chances.max():.0%}"
-
-
-@dataclass(frozen=True)
-class RareLogits(Reading[Array]):
-    """Channels of a raw head that lie far below zero nearly everywhere. What is read of them is where they do not."""
-
-    task = "multilabel"
-    flips_are_rare = True
-
-    channels: Channels
-    rare: Array | None = None
-
-    def fitted(self, examples: Sequence[Example[Array]]) -> Self:
-        tables = [
-            self.channels.table(each.answer) for each in examples if each.answer.size and self.channels.fit(each.answer)
-        ]
-        shares = np.mean([(table > _QUIET).mean((0, 2)) for table in tables] or [1], axis=0)
-        return replace(self, rare=np.flatnonzero(shares < _RARELY))
-
-    def compare(self, expected: Example[Array], got: Array) -> Tally:
-        if self.rare is None or not len(self.rare) or not self.channels.fit(got):
-            return NOTHING
-        ours, theirs = (self.channels.table(each)[:, self.rare].swapaxes(1, 2) for each in (expected.answer, got))
-        stirring = (np.maximum(ours, theirs) > _QUIET).any(2)
-        if not stirring.any():
-            return NOTHING
-        tally = Multilabel(probabilities=False).compare(Example(ours[stirring]), theirs[stirring])
-        return tally._replace(parts=tally.parts and tally.parts._replace(keys=self.rare[tally.parts.keys]))
-
-    def describe_part(self, key: int | str, kept: float, total: float, names: Mapping[int, str]) -> str:
-        return f"channel {key}: {kept:,.0f} of {total:,.0f} peaks above zero kept"
-
-
-def is_plausible(logits: Output) -> bool:
-    """Whether logits could be read one by one, rather than against each other."""
-    given = np.median([(array > 0).sum(-1).mean() for array in logits.arrays])
-    return bool(logits.rank <= (2 if logits.reads_text else 3) and logits.has_fixed(-1) and given <= _MOST_LABELS)
 
 
 def _recognizes(output: Output) -> bool:

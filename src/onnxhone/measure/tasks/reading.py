@@ -39,6 +39,10 @@ class Reading(Generic[T]):
         """The reading that gives no credit for what a model that knows nothing would get right on such samples."""
         return self
 
+    def lines_up(self, ours: Array, theirs: Array) -> bool:
+        """Whether one output of each model can be compared at all."""
+        return ours.shape == theirs.shape
+
     def compare(self, expected: Example[T], got: T) -> Tally:
         raise NotImplementedError
 
@@ -55,6 +59,9 @@ class Reading(Generic[T]):
 
 class Unjudged(Reading[Sequence[Array]]):
     task = ""
+
+    def lines_up(self, ours: Array, theirs: Array) -> bool:
+        return True
 
     def compare(self, expected: Example[Sequence[Array]], got: Sequence[Array]) -> Tally:
         return NOTHING

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _CLEAR_LEAD = 0.25  # In logits.
-_MOST_LABELS = 1024
 _SPARSELY = 7  # Every so many pixels tell what the background is.
 
 
@@ -103,8 +102,7 @@ def _recognizes(output: Output) -> bool:
     if not output.is_picture:
         return False
     if not output.is_float:
-        shades = max(len(np.unique(array)) for array in output.arrays)
-        return shades <= (32 if output.arrays[0].dtype == np.uint8 else _MOST_LABELS)
+        return True
     if output.rank < 4:
         return output.ends_in("Sigmoid") and output.is_named("mask|seg|matte|alpha")
     channels, rivals = output.shape[output.channel_axis], output.has_rival_classes(output.channel_axis)

@@ -21,10 +21,26 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _FEW_CHANNELS = 16  # Up to here each has a meaning of its own, and counts alike. More are features, read together.
-_MOST_PARTS = 1024
+_MOST_PARTS = 4096
 _HEAVIEST_SAMPLE = 16.0  # In typical ones, so that an outlier cannot speak for the rest.
-_FAINTEST_SAMPLE, _FEWEST_VALUES = 1e-3, 16  # A fainter or smaller sample may be lost by chance.
+_FEWEST_VALUES = 16  # A smaller sample may lie near the baseline, and so be lost, by chance.
+_SILENT, _AUDIBLE = 1e-3, 0.05  # In typical samples: one with nothing to lose, and the noise that ruins even that.
+_FILL, _FILL_OVER_REST = -9e3, 20
 _OUTLIER = 25  # Times the median sample's energy.
+
+
+def _unfilled(expected: Array, got: Array) -> tuple[Array, Array]:
+    """For a mask's huge negative number, any value below the rest will do. The original's NaNs are skipped."""
+    if np.isfinite(expected).all() and not expected.min() < _FILL:
+        return expected, got
+    lowest = expected[np.isfinite(expected)].min(initial=0)
+    filled = expected <= min(lowest / 2, _FILL)
+    rest = expected[~filled & np.isfinite(expected)]
+    if not rest.size or np.abs(rest).max() > -float(lowest) / _FILL_OVER_REST:
+        filled = np.isneginf(expected)
+    floor, skipped = expected[~filled & np.isfinite(expected)].min(initial=0), ~filled & ~np.isfinite(expected)
+    ours, theirs = np.where(filled, floor, expected), np.where(filled, np.maximum(got, floor), got)
+    return np.where(skipped, 0, ours), np.where(skipped, 0, theirs)
 
 
 @dataclass(frozen=True)
@@ -43,7 +59,11 @@ class Tensor(Reading[Array]):
     part_floor: float = 0
 
     def fitted(self, examples: Sequence[Example[Array]]) -> Self:
-        usable = [example for example in examples if example.answer.size and self.channels.fit(example.answer)]
+        usable = [
+            example._replace(answer=_unfilled(example.answer, example.answer)[0])
+            for example in examples
+            if example.answer.size and self.channels.fit(example.answer)
+        ]
         if len(usable) < FEWEST_SAMPLES:
             return self
         baseline, energies = best_baseline(usable, self.channels)
@@ -63,9 +83,8 @@ class Tensor(Reading[Array]):
         return replace(self, baseline=baseline, weights=weights / (weights @ spread), part_floor=floor)
 
     def compare(self, expected: Example[Array], got: Array) -> Tally:
-        ours, theirs = expected.answer.astype(np.float64), got
-        if not (finite := np.isfinite(ours)).all():
-            ours, theirs = np.where(finite, ours, 0), np.where(finite, got, 0)
+        ours, theirs = _unfilled(expected.answer, got)
+        expected, ours = expected._replace(answer=ours), ours.astype(np.float64)
         if self.baseline is None or self.weights is None or not self.channels.fit(ours):
             error = float(np.square(theirs - ours).sum())
             total = max(float(np.square(ours).sum()), error)
@@ -75,12 +94,17 @@ class Tensor(Reading[Array]):
         error, energy = float(errors @ self.weights), float(energies @ self.weights)
         total = max(energy, error)
         scale = _HEAVIEST_SAMPLE / max(total, _HEAVIEST_SAMPLE)
-        is_lost = not self.scores and ours.size >= _FEWEST_VALUES and error > max(energy, _FAINTEST_SAMPLE) / 2
+        is_lost = (
+            not self.scores and ours.size >= _FEWEST_VALUES and error > (energy / 2 if energy > _SILENT else _AUDIBLE)
+        )
         parts = None
         if 1 < len(errors) <= _MOST_PARTS:
             totals = np.maximum(energies + self.part_floor, errors)
             sizes = scale * self.weights * len(errors)
-            parts = Parts(np.arange(len(errors), dtype=np.int16), (totals - errors) * sizes, totals * sizes)
+            parts = Parts(
+                np.arange(len(errors), dtype=np.int16),
+                *((np.array([totals - errors, totals]) * sizes).astype(np.float32)),
+            )
         fault = "nothing like the original's answer" * is_lost
         return Tally(scale * (total - error), scale * total, scale * error, scale * total, 0, parts, fault)
 
@@ -97,7 +121,7 @@ def _channels(output: Output) -> Channels:
     if not output.is_regular or output.rank < 2:
         return Channels(None)
     axes = [output.channel_axis] if output.rank > 3 and output.is_picture else [-1, 1][: output.rank - 1]
-    fixed = [axis for axis in axes if output.has_fixed(axis)]
+    fixed = [axis for axis in axes if output.has_fixed(axis) and (output.rank < 4 or output.shape[axis] > 1)]
     axis = min(fixed, key=output.shape.__getitem__, default=None)
     return Channels(None) if axis is None else Channels(axis, output.shape[axis])
 
@@ -123,9 +147,6 @@ def concatenated_parts(value: ir.Value) -> list[tuple[str, tuple[slice, ...]]]:
     return [(f"[{':,' * axis}{low}:{high}]", (*[slice(None)] * axis, slice(low, high))) for low, high in bounds]
 
 
-def _readings(output: Output) -> list[Reading[Array]]:
-    is_image = output.arrays[0].dtype == np.uint8 and output.is_picture
-    return [plain(output) if output.is_float or is_image else Labels()]
-
-
-TASK = Task(lambda output: True, _readings, fits=lambda output: True)
+TASK = Task(
+    lambda output: True, lambda output: [plain(output) if output.is_float else Labels()], fits=lambda output: True
+)

@@ -31,9 +31,15 @@ def _ends_in_scores(value: ir.Value) -> bool:
 
 
 def _queries(outputs: Mapping[int, Output], examples: list[Arrays]) -> Detector | None:
-    boxes = next((index for index, output in outputs.items() if are_boxes(output) and output.rank == 3), None)
+    fours = {index: output for index, output in outputs.items() if output.rank == 3 and output.shape[-1] == 4}
+    boxes = next((index for index, output in fours.items() if are_boxes(output) or output.ends_in("Sigmoid")), None)
     for index, output in outputs.items() if boxes is not None else ():
-        is_logits = output.is_float and output.is_named("logit") and not output.is_bounded
+        is_logits = (
+            index != boxes
+            and output.is_float
+            and not output.is_bounded
+            and (output.is_named("logit") or output.is_linear)
+        )
         if boxes is not None and is_logits and output.shape[:-1] == outputs[boxes].shape[:-1]:
             return query_head(examples, index, boxes)
     return None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from onnxhone.measure.drawing import Scene, colour
-from onnxhone.measure.tally import ALL_LOST, Parts, Tally
+from onnxhone.measure.tally import Parts, Tally
 from onnxhone.measure.tasks.detect.geometry import corners, iou
 from onnxhone.measure.tasks.reading import Example, Reading, closeness
 from onnxhone.model.tensors import Array
@@ -60,9 +60,6 @@ class Detector(Reading[Arrays]):
         typical = float(np.median(confident)) if len(confident) >= _FEWEST_SCORES else 0
         self.thresholds = np.linspace(min(max(typical - 0.25, _LOWEST_THRESHOLD), 0.5), _HIGHEST_THRESHOLD, 3)
 
-    def lines_up(self, ours: Array, theirs: Array) -> bool:
-        return ours.shape == theirs.shape
-
     def pairs(self, ours: Arrays, theirs: Arrays) -> Pairs:
         raise NotImplementedError
 
@@ -70,8 +67,6 @@ class Detector(Reading[Arrays]):
         raise NotImplementedError
 
     def compare(self, expected: Example[Arrays], got: Arrays) -> Tally:
-        if not all(self.lines_up(expected.answer[index], got[index]) for index in self.outputs):
-            return ALL_LOST
         own, invented = self.pairs(expected.answer, got), self.pairs(got, expected.answer)
         _, score, other, same_label, similarity = map(np.concatenate, zip(own, invented, strict=True))
         confident, placed = score[:, None] > self.thresholds, closeness(similarity) * same_label

@@ -81,6 +81,8 @@ def _list_layout(examples: Sequence[Arrays], candidates: Sequence[int]) -> _List
         return None
     labels = np.flatnonzero(whole)
     labels = labels if len(labels) < 4 else labels[-1:] if len(labels) > 4 else labels[:0]  # Boxes in whole pixels.
+    if table.shape[1] - 1 - len(labels) < 4:  # The best few classes, with no place.
+        return None
     return _ListLayout(layout.members, masks, row_axes, score, not bounded[score], tuple(labels.tolist()))
 
 
