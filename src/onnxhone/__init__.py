@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from onnxhone.api.slim import slim
     from onnxhone.pipeline.options import Options
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["OnnxhoneError", "Options", "__version__", "build", "compare", "convert", "inspect", "slim"]
 
 # Imported on first use, so that `--help` does not wait for ONNX.
