@@ -27,7 +27,7 @@ PUBLIC = {
 
 
 def fetch(source: str, folder: Path) -> Path:
-    from onnxhone.model.hub import local_path
+    from onnxhone.model.io.hub import local_path
 
     if "==" not in source:
         return local_path(source).absolute()
@@ -42,7 +42,7 @@ def write_samples(model: Path, source: str, samples: str, preprocess: str | None
     import numpy as np
 
     from onnxhone import OnnxhoneError
-    from onnxhone.model.load import load
+    from onnxhone.model.io.load import load
     from onnxhone.samples.dataset import DataOptions, read_dataset
 
     options = DataOptions(samples, calib_limit=CALIBRATING + TESTING, preprocess=preprocess)

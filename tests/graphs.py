@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from onnxhone.model.load import load
-from onnxhone.model.save import to_proto
+from onnxhone.model.io.load import load
+from onnxhone.model.io.save import to_proto
 from onnxhone.simplify import Stats, simplify
 
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from onnxhone.api.convert import convert
     from onnxhone.api.inspect import inspect
     from onnxhone.api.slim import slim
-    from onnxhone.pipeline.options import Options
+    from onnxhone.options import Options
 
 __version__ = "0.2.0"
 __all__ = ["OnnxhoneError", "Options", "__version__", "build", "compare", "convert", "inspect", "slim"]

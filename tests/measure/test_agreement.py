@@ -12,7 +12,7 @@ from onnxhone.measure.tasks.classify import Classify
 from onnxhone.measure.tasks.reading import Example, sigmoid
 from onnxhone.measure.tasks.segment import Segment
 from onnxhone.measure.tasks.text import Text
-from onnxhone.model.load import load
+from onnxhone.model.io.load import load
 from onnxhone.model.shapes import infer_shapes
 
 RNG = np.random.default_rng(0)

@@ -4,9 +4,9 @@ import onnx
 import pytest
 from graphs import assert_same_outputs, operators, parse, simplified
 
-from onnxhone.model.load import load
+from onnxhone.model.io.load import load
+from onnxhone.model.io.save import to_proto
 from onnxhone.model.opsets import with_opset
-from onnxhone.model.save import to_proto
 from onnxhone.simplify import simplify_checked
 
 IMAGES = "(float[N,3,5,6] x) => (float[N,3,?,?] y)"

@@ -8,12 +8,12 @@ from networks import Net, noise, relative_error, residual_cnn
 from onnx import helper, numpy_helper
 
 from onnxhone import OnnxhoneError
-from onnxhone.model import save as saving
-from onnxhone.model import wire
 from onnxhone.model.contract import Contract, checker_complaint, freeze_weight_inputs
-from onnxhone.model.load import load
+from onnxhone.model.io import save as saving
+from onnxhone.model.io import wire
+from onnxhone.model.io.load import load
+from onnxhone.model.io.save import save, to_proto
 from onnxhone.model.opsets import with_opset
-from onnxhone.model.save import save, to_proto
 from onnxhone.model.tensors import DiskTensor
 
 

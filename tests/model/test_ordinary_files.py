@@ -11,10 +11,10 @@ from onnx import helper, numpy_helper
 
 import onnxhone
 from onnxhone import OnnxhoneError
-from onnxhone.model import hub
+from onnxhone.model.io import hub
+from onnxhone.model.io.load import load
+from onnxhone.model.io.save import to_proto
 from onnxhone.model.limits import check_demands
-from onnxhone.model.load import load
-from onnxhone.model.save import to_proto
 
 PRODUCT = "(float[N,96] x) => (float[N,96] y)", "y = MatMul(x, w)"
 

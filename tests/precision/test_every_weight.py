@@ -8,9 +8,9 @@ from graphs import assert_same_outputs, parse
 from networks import Net, kernels, noise, operators, relative_error, session
 
 import onnxhone
-from onnxhone.model.load import load
-from onnxhone.model.save import to_proto
-from onnxhone.precision.lowering import unfused
+from onnxhone.model.io.load import load
+from onnxhone.model.io.save import to_proto
+from onnxhone.precision.graph.preparing import unfused
 from onnxhone.simplify import simplify
 
 RUNTIME = ', "com.microsoft" : 1'

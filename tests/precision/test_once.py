@@ -1,7 +1,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from onnxhone.precision.once import Once
+from onnxhone.precision.weights.once import Once
 
 
 def test_threads_that_ask_together_get_one_thing():

@@ -6,7 +6,7 @@ import pytest
 from networks import Net, encoder, forms, kernels, noise, relative_error, residual_cnn, sentences
 
 import onnxhone
-from onnxhone.precision.cut import SINK, SOURCE, source_side
+from onnxhone.precision.search.cut import SINK, SOURCE, source_side
 
 
 def with_one_fragile_layer():

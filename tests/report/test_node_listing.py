@@ -2,7 +2,7 @@ import csv
 
 from networks import residual_cnn
 
-from onnxhone.model.load import load
+from onnxhone.model.io.load import load
 from onnxhone.report.summary import node_listing
 
 

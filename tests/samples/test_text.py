@@ -6,7 +6,7 @@ import pytest
 from samples.support import feeds, read
 
 from onnxhone.errors import OnnxhoneError
-from onnxhone.samples.tables import texts_in
+from onnxhone.samples.text.tables import texts_in
 
 TEXTS = ["café, then tea", 'a "b"; c']
 IDS = "int64[B,S] input_ids"

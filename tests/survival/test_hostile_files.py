@@ -5,7 +5,7 @@ from survival import forked, hostile
 
 import onnxhone
 from onnxhone import OnnxhoneError
-from onnxhone.model.load import load
+from onnxhone.model.io.load import load
 from onnxhone.targets.ort import RuntimeFailure, Session
 
 MEMORY = forked.capped("DATA", 2 * 2**30)

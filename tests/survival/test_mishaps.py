@@ -16,7 +16,7 @@ from survival import forked
 
 import onnxhone
 from onnxhone.cli import main
-from onnxhone.model.workspace import Workspace
+from onnxhone.model.io.workspace import Workspace
 from onnxhone.samples.sources import find
 
 

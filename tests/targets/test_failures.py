@@ -10,7 +10,7 @@ from networks import noise
 
 import onnxhone
 from onnxhone import OnnxhoneError
-from onnxhone.model.load import load
+from onnxhone.model.io.load import load
 from onnxhone.targets import child
 from onnxhone.targets.ort import RuntimeFailure
 from onnxhone.targets.runtimes import WEB, Runtime

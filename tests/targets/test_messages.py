@@ -5,7 +5,7 @@ import pytest
 from graphs import parse
 
 from onnxhone.model.contract import checker_complaint
-from onnxhone.model.load import load
+from onnxhone.model.io.load import load
 from onnxhone.targets.ort import RuntimeFailure
 from onnxhone.targets.runtimes import OPENCV, OPENVINO
 

@@ -3,8 +3,8 @@ import tempfile
 import pytest
 from zoo.support import write_arrays, write_linear
 
-from onnxhone.pipeline.zoo import local
-from onnxhone.pipeline.zoo.making import make_all
+from onnxhone.zoo.executors import local
+from onnxhone.zoo.making import make_all
 
 
 @pytest.fixture(autouse=True)

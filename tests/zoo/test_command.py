@@ -5,8 +5,8 @@ import pytest
 from markdown_it import MarkdownIt
 from zoo.support import run, write_recipe
 
-from onnxhone.pipeline.zoo.records import Figures, Row, ZooResult
-from onnxhone.report.zoo import print_zoo, zoo_markdown
+from onnxhone.zoo.records import Figures, Row, ZooResult
+from onnxhone.zoo.report import print_zoo, zoo_markdown
 
 pytestmark = pytest.mark.usefixtures("in_process")
 

@@ -17,8 +17,8 @@ from zoo.support import run, statuses, write_recipe
 import onnxhone
 from onnxhone.measure import parallel, turns
 from onnxhone.measure.latency import paired_latency
-from onnxhone.pipeline.zoo import local
-from onnxhone.pipeline.zoo.gate import Gate
+from onnxhone.zoo.executors import local
+from onnxhone.zoo.executors.gate import Gate
 
 SCRIPT = """
 import os, pathlib, time
@@ -77,7 +77,7 @@ def test_a_dead_worker_costs_one_variant_and_a_rerun_makes_it(home, capfd):
     assert "error: a:fp16: its process ended with status 9" in capfd.readouterr().err
     assert not list(Path(tempfile.gettempdir()).rglob("weights"))
     (home / "trouble").unlink()
-    dying = "import os, pathlib, onnxhone.model.workspace as w; held = w.Workspace(pathlib.Path()); os._exit(0)"
+    dying = "import os, pathlib, onnxhone.model.io.workspace as w; held = w.Workspace(pathlib.Path()); os._exit(0)"
     subprocess.run([sys.executable, "-c", dying], cwd=home / "out", check=True)
     (abandoned,) = home.glob("out/.onnxhone-work-*")
     assert list(statuses(onnxhone.build(recipe)).values()) == ["up to date", "built", "up to date"]

@@ -6,10 +6,10 @@ from zoo.support import write_recipe
 
 import onnxhone
 from onnxhone.errors import OnnxhoneError
-from onnxhone.pipeline.options import DEFAULT_VARIANTS, Options
-from onnxhone.pipeline.zoo.entries import selected
-from onnxhone.pipeline.zoo.keys import OPTIONS
-from onnxhone.pipeline.zoo.recipe import read_recipe
+from onnxhone.options import DEFAULT_VARIANTS, Options
+from onnxhone.zoo.entries import selected
+from onnxhone.zoo.keys import OPTIONS
+from onnxhone.zoo.recipe import read_recipe
 
 A = '[[models]]\nmodel = "a.onnx"\n'
 MATRIX = """

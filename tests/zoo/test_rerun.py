@@ -8,7 +8,7 @@ from zoo.support import statuses, write_arrays, write_linear, write_recipe
 
 import onnxhone
 from onnxhone.pipeline import job
-from onnxhone.pipeline.zoo import index
+from onnxhone.zoo import index
 
 pytestmark = pytest.mark.usefixtures("in_process")
 

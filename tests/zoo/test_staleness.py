@@ -13,7 +13,7 @@ from zoo.support import statuses, write_arrays, write_recipe
 
 import onnxhone
 from onnxhone import progress
-from onnxhone.pipeline.zoo import cluster
+from onnxhone.zoo.executors import cluster
 
 pytestmark = pytest.mark.usefixtures("brief_timing")
 
@@ -100,7 +100,7 @@ def test_a_targets_version(home, in_process, monkeypatch):
 
 def test_a_record_of_0_1_0_opens_and_does_not_count(home, in_process, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr("onnxhone.pipeline.zoo.index._STANDARD", 1)
+        earlier.setattr("onnxhone.zoo.index._STANDARD", 1)
         recipe = built(home, 'models = [{ model = "a.onnx", variants = "slim" }]')
     record = home / "out/.onnxhone/a.slim.onnx.json"
     record.write_text(

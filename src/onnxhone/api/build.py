@@ -8,18 +8,18 @@ from typing import Any
 from onnxhone.api.zoo import build_zoo
 from onnxhone.arguments import Texts
 from onnxhone.errors import OnnxhoneError
-from onnxhone.model.load import Source
-from onnxhone.model.save import check_writable
+from onnxhone.model.io.load import Source
+from onnxhone.model.io.save import check_writable
+from onnxhone.options import DEFAULT_VARIANTS, FilePath, Options, variant_names
 from onnxhone.pipeline.job import Job
-from onnxhone.pipeline.options import DEFAULT_VARIANTS, FilePath, Options, variant_names
 from onnxhone.pipeline.original import runtime_for
 from onnxhone.pipeline.outputs.claims import Claim, owner_name
 from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.pipeline.results import BuildResult
-from onnxhone.pipeline.zoo.recipe import is_recipe
-from onnxhone.pipeline.zoo.records import ZooResult
 from onnxhone.report.files import write_reports
 from onnxhone.samples.dataset import Data
+from onnxhone.zoo.recipe import is_recipe
+from onnxhone.zoo.records import ZooResult
 
 
 def build_model(

@@ -4,9 +4,9 @@ from typing import Any
 
 from onnxhone import progress
 from onnxhone.errors import OnnxhoneError
-from onnxhone.model.load import Source
+from onnxhone.model.io.load import Source
+from onnxhone.options import Options
 from onnxhone.pipeline.comparison import CompareResult, Other
-from onnxhone.pipeline.options import Options
 from onnxhone.pipeline.original import Original, runtime_for
 from onnxhone.samples.dataset import Data
 

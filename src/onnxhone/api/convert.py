@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from onnxhone.errors import OnnxhoneError
-from onnxhone.model.load import Source
-from onnxhone.model.save import check_writable
+from onnxhone.model.io.load import Source
+from onnxhone.model.io.save import check_writable
+from onnxhone.options import FilePath, Options, variant_names
 from onnxhone.pipeline.job import Job
-from onnxhone.pipeline.options import FilePath, Options, variant_names
 from onnxhone.pipeline.original import runtime_for
 from onnxhone.pipeline.outputs.destination import is_same_file
 from onnxhone.pipeline.outputs.shelf import Shelf

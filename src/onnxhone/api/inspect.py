@@ -3,7 +3,7 @@
 import onnx
 
 from onnxhone.arguments import Texts
-from onnxhone.model.load import Source, load
+from onnxhone.model.io.load import Source, load
 from onnxhone.model.shape_specs import ShapeSpecs, parse_shapes
 from onnxhone.report.inspection import Inspection
 from onnxhone.targets.table import find_targets

@@ -15,9 +15,9 @@ from onnxhone.arguments import Texts, listed
 from onnxhone.errors import OnnxhoneError, unknown_name
 from onnxhone.model.contract import freeze_weight_inputs
 from onnxhone.model.graph import name_of, required_inputs
-from onnxhone.model.load import Source, load, was_sparse
+from onnxhone.model.io.load import Source, load, was_sparse
+from onnxhone.model.io.save import Draft, save_text, stored_size, to_proto
 from onnxhone.model.opsets import with_opset
-from onnxhone.model.save import Draft, save_text, stored_size, to_proto
 from onnxhone.model.shape_specs import ShapeSpecs, parse_shape, parse_shapes, split_spec
 from onnxhone.model.shapes import infer_shapes
 from onnxhone.model.tensors import Array
@@ -26,7 +26,7 @@ from onnxhone.pipeline.outputs.destination import refuse_destination
 from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.report.summary import Summary, node_listing, side_by_side
 from onnxhone.report.tables import table
-from onnxhone.samples.stored import only_array
+from onnxhone.samples.arrays.stored import only_array
 from onnxhone.simplify import CheckFailed, Stats, simplify, simplify_checked
 from onnxhone.simplify.skipping import resolve
 from onnxhone.simplify.surgery import forget_shapes, reshape_and_cut

@@ -6,11 +6,11 @@ from typing import Any
 
 from onnxhone.arguments import Texts, listed
 from onnxhone.errors import OnnxhoneError
-from onnxhone.pipeline.zoo.entries import selected
-from onnxhone.pipeline.zoo.recipe import read_recipe
-from onnxhone.pipeline.zoo.records import ZooResult
-from onnxhone.pipeline.zoo.run import Zoo
-from onnxhone.report.zoo import write_variant_reports
+from onnxhone.zoo.entries import selected
+from onnxhone.zoo.recipe import read_recipe
+from onnxhone.zoo.records import ZooResult
+from onnxhone.zoo.report import write_variant_reports
+from onnxhone.zoo.run import Zoo
 
 
 def build_zoo(

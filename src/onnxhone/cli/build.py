@@ -27,7 +27,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def _run_recipe(arguments: argparse.Namespace) -> int:
     from onnxhone.api.zoo import build_zoo
-    from onnxhone.report import zoo as report
+    from onnxhone.zoo import report
 
     if arguments.json and "markdown" in arguments:
         raise OnnxhoneError("--json and --markdown both print the result", "give one of them")
@@ -48,7 +48,7 @@ def _run_recipe(arguments: argparse.Namespace) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from onnxhone.pipeline.zoo.recipe import is_recipe
+    from onnxhone.zoo.recipe import is_recipe
 
     if is_recipe(arguments.model):
         return _run_recipe(arguments)

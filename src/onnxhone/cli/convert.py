@@ -23,7 +23,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with without_collection():
         from onnxhone.api.convert import convert_job
-        from onnxhone.pipeline.options import Options
+        from onnxhone.options import Options
 
     options = Options(**given_options(arguments), check=arguments.check)
     return show(convert_job(arguments.model, arguments.output, arguments.to, options), arguments)

@@ -35,7 +35,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 @without_collection()
 def run(arguments: argparse.Namespace) -> int:
     from onnxhone.api.slim import Keywords, inspect_models, slim_model
-    from onnxhone.model.save import stored_size
+    from onnxhone.model.io.save import stored_size
     from onnxhone.report.summary import Summary, side_by_side
     from onnxhone.simplify import CheckFailed
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxhone.model import hub
+from onnxhone.model.io import hub
 from onnxhone.progress import say
 
 CONFIG = "config.json"

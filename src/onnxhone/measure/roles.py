@@ -11,7 +11,6 @@ import onnx_ir as ir
 from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError, unknown_name
 from onnxhone.measure.hints import Hints
-from onnxhone.measure.outputs import Output
 from onnxhone.measure.tally import ALL_LOST, NOTHING, Tally
 from onnxhone.measure.tasks import SINGLE_OUTPUT, TASKS
 from onnxhone.measure.tasks.classify import Classify
@@ -19,6 +18,7 @@ from onnxhone.measure.tasks.custom import Custom, Metric
 from onnxhone.measure.tasks.detect import find_detector
 from onnxhone.measure.tasks.labels import Labels, Pick
 from onnxhone.measure.tasks.meanings import hidden_meanings
+from onnxhone.measure.tasks.outputs import Output
 from onnxhone.measure.tasks.reading import Example, ReadFeed, Reading
 from onnxhone.measure.tasks.tensor import Tensor, concatenated_parts
 from onnxhone.model.graph import name_of, required_inputs

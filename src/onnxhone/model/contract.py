@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxhone.model.graph import is_op, name_of
-from onnxhone.model.skeleton import place, point_at, references, to_skeleton
+from onnxhone.model.io.skeleton import place, point_at, references, to_skeleton
 
 _CHECKER_NOISE = re.compile(r"\[\w+InferenceError\] |Inference error\(s\): |\S+\.(?:cc|h):\d+: (?:\w+: )?")
 _CHECKER_NODE = re.compile(r"\(op_type:(\w+)(?:, node name: (.*?))?\):")

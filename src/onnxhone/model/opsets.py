@@ -6,10 +6,10 @@ import onnx_ir as ir
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.builder import make_names_unique
 from onnxhone.model.graph import all_nodes, all_values, name_of, origins, set_origins
+from onnxhone.model.io.skeleton import from_skeleton, to_skeleton, weight_files
 from onnxhone.model.legacy import legacy_nodes, modernize
 from onnxhone.model.shapes.fallback import schema_of
 from onnxhone.model.shapes.inference import OLDEST_OPSET
-from onnxhone.model.skeleton import from_skeleton, to_skeleton, weight_files
 
 _HIDDEN = "onnxhone.hidden"
 

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxhone.errors import OnnxhoneError
-from onnxhone.model.workspace import Workspace
+from onnxhone.model.io.workspace import Workspace
 
 Array = NDArray[Any]
 

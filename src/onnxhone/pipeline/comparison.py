@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from onnxhone.measure.differences import OutputError, output_errors
 from onnxhone.measure.layer_errors import LayerErrors, layer_errors
-from onnxhone.model import hub
 from onnxhone.model.graph import name_of, required_inputs
+from onnxhone.model.io import hub
+from onnxhone.model.io.load import Source, load
+from onnxhone.model.io.save import stored_size
 from onnxhone.model.limits import check_demands
-from onnxhone.model.load import Source, load
-from onnxhone.model.save import stored_size
 from onnxhone.pipeline import verdict
 from onnxhone.pipeline.original import Original, targets_of
 from onnxhone.pipeline.results import Judged, Measurement, Verdict

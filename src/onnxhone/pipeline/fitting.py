@@ -8,10 +8,10 @@ from onnxhone.errors import OnnxhoneError
 from onnxhone.model.graph import all_nodes
 from onnxhone.model.opsets import opset_of
 from onnxhone.model.shapes import infer_shapes
-from onnxhone.pipeline.options import Options
-from onnxhone.precision.layers import find_layers, key_of
+from onnxhone.options import Options
+from onnxhone.precision.graph.layers import find_layers, key_of
 from onnxhone.precision.plan import FP16, FP32, STATIC, Form, Plan
-from onnxhone.precision.selection import Selection
+from onnxhone.precision.search.selection import Selection
 from onnxhone.simplify.surgery import forget_shapes
 from onnxhone.targets.table import Target
 

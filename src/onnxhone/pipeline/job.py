@@ -16,14 +16,14 @@ from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.contract import Contract
 from onnxhone.model.graph import all_nodes
-from onnxhone.model.load import Source, load, was_sparse
+from onnxhone.model.io.load import Source, load, was_sparse
+from onnxhone.model.io.save import Draft
 from onnxhone.model.opsets import opset_of, with_opset
-from onnxhone.model.save import Draft
 from onnxhone.model.shapes import infer_shapes
 from onnxhone.model.tensors import is_being_read
+from onnxhone.options import Options
 from onnxhone.pipeline import fitting, verdict
 from onnxhone.pipeline.notes import INTEGER_KERNELS, notes_on
-from onnxhone.pipeline.options import Options
 from onnxhone.pipeline.original import Original, targets_of
 from onnxhone.pipeline.outputs.clearing import make_way
 from onnxhone.pipeline.outputs.destination import refuse_destination
@@ -34,7 +34,7 @@ from onnxhone.precision import retype
 from onnxhone.precision.plan import Plan
 from onnxhone.precision.planner import Quantized, Request, has_wide_weights, opset_needed, quantize
 from onnxhone.precision.replay import fitted
-from onnxhone.precision.selection import Selection
+from onnxhone.precision.search.selection import Selection
 from onnxhone.simplify import Stats, simplify, simplify_checked
 from onnxhone.targets.loading import load_fault
 from onnxhone.targets.ort import RuntimeFailure, kernels_run

@@ -25,12 +25,12 @@ from onnxhone.measure.tasks.reading import Unjudged
 from onnxhone.model.builder import Names
 from onnxhone.model.contract import Contract, checker_complaint, freeze_weight_inputs
 from onnxhone.model.graph import all_nodes
+from onnxhone.model.io.load import Source, load
+from onnxhone.model.io.save import stored_size
 from onnxhone.model.limits import check_demands
-from onnxhone.model.load import Source, load
-from onnxhone.model.save import stored_size
 from onnxhone.model.shape_specs import parse_shapes
 from onnxhone.model.shapes import infer_shapes
-from onnxhone.pipeline.options import Options
+from onnxhone.options import Options
 from onnxhone.pipeline.running import Runner
 from onnxhone.samples.dataset import TEST_LIMIT, read_dataset
 from onnxhone.samples.feeds import Feed, Outputs, Sample, play

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from onnxhone.measure.drawing import Scene, side_by_side
 from onnxhone.measure.reference import Reference, keep
 from onnxhone.measure.roles import NON_NUMBERS, Role
 from onnxhone.measure.score import LOST_WHOLE, Score
 from onnxhone.measure.stand_in import try_stand_in
 from onnxhone.measure.tally import FEWEST_SAMPLES, Z_AGAIN, Tally
+from onnxhone.measure.tasks.drawing import Scene, side_by_side
 from onnxhone.model.tensors import Array
 from onnxhone.pipeline.original import Original
 from onnxhone.pipeline.remedies import remedy

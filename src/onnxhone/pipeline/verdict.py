@@ -12,8 +12,8 @@ import onnx_ir as ir
 from onnxhone.measure.latency import paired_latency
 from onnxhone.measure.reference import Reference
 from onnxhone.measure.roles import NON_NUMBERS
-from onnxhone.model import hub
 from onnxhone.model.contract import Contract, checker_complaint
+from onnxhone.model.io import hub
 from onnxhone.model.shapes import infer_shapes
 from onnxhone.pipeline.original import Original
 from onnxhone.pipeline.results import Measurement, Verdict

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import onnxhone
-from onnxhone.samples.streams import Watcher, script_watcher
+from onnxhone.samples.arrays.streams import Watcher, script_watcher
 from onnxhone.scope import scoped
 
 # These open files through Python. Other libraries, such as OpenCV, may read them unseen.

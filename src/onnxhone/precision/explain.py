@@ -8,14 +8,14 @@ import onnx_ir as ir
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.graph import all_nodes, name_of
 from onnxhone.model.opsets import opset_of
-from onnxhone.precision.choice import Choice
-from onnxhone.precision.forms.half import half_slots
-from onnxhone.precision.layers import Layer, key_of
+from onnxhone.precision.calibrate.statistics import Statistics
+from onnxhone.precision.emit.half import half_slots
+from onnxhone.precision.graph.layers import Layer, key_of
+from onnxhone.precision.graph.regions import exits
 from onnxhone.precision.plan import DYNAMIC, FP16, FP16_WEIGHTS, FP32, INT8_WEIGHTS, STATIC, Form, LayerPlan, Plan
-from onnxhone.precision.regions import exits
-from onnxhone.precision.selection import Selection
-from onnxhone.precision.statistics import Statistics
-from onnxhone.precision.units import Unit
+from onnxhone.precision.search.candidates import Unit
+from onnxhone.precision.search.choice import Choice
+from onnxhone.precision.search.selection import Selection
 from onnxhone.targets.table import Target
 
 

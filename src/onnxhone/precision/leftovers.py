@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxhone.model.graph import all_nodes, all_values, constant_tensor, name_of
-from onnxhone.precision.forms.half import stores_in_half
-from onnxhone.precision.layers import Layer, key_of
+from onnxhone.precision.emit.half import stores_in_half
+from onnxhone.precision.graph.layers import Layer, key_of
+from onnxhone.precision.graph.regions import data_readers
 from onnxhone.precision.plan import FP16, FP16_WEIGHTS, LayerPlan, Plan
-from onnxhone.precision.regions import data_readers
 
 _LONG_LIST = 64  # A shorter list in an attribute is a setting.
 _LISTS = (ir.AttributeType.FLOATS, ir.AttributeType.INTS)

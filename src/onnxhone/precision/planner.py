@@ -15,18 +15,20 @@ from onnxhone.measure.roles import Role
 from onnxhone.model.graph import all_nodes, name_of, weight_bytes
 from onnxhone.model.opsets import opset_of
 from onnxhone.model.shapes import infer_shapes
-from onnxhone.precision import half_safety, retype
-from onnxhone.precision.balance import balanced
-from onnxhone.precision.budget import Budget
-from onnxhone.precision.calibration import Watchlist, gather
-from onnxhone.precision.choice import Choice, Chooser, forms_of, make_chooser
-from onnxhone.precision.costs import layer_time
+from onnxhone.precision import retype
+from onnxhone.precision.calibrate.equalization import balanced
+from onnxhone.precision.calibrate.gathering import Watchlist, gather
+from onnxhone.precision.calibrate.ranges import Grids
+from onnxhone.precision.calibrate.statistics import Statistics
+from onnxhone.precision.emit.apply import apply_forms
 from onnxhone.precision.explain import check_forms, describe
-from onnxhone.precision.forms.apply import apply_forms
-from onnxhone.precision.layers import Layer, find_layers, key_of
-from onnxhone.precision.learned import fake_quantizers
+from onnxhone.precision.graph import half_safety
+from onnxhone.precision.graph.layers import Layer, find_layers, key_of
+from onnxhone.precision.graph.learned import fake_quantizers
+from onnxhone.precision.graph.preparing import lowered, unfused
+from onnxhone.precision.graph.regions import MOVING, UNIT_RANGE, exits, links
+from onnxhone.precision.graph.unfusing import UNFUSINGS
 from onnxhone.precision.leftovers import Leftover, leftovers
-from onnxhone.precision.lowering import lowered, unfused
 from onnxhone.precision.plan import (
     DYNAMIC,
     FP16,
@@ -39,15 +41,22 @@ from onnxhone.precision.plan import (
     Plan,
     Settings,
 )
-from onnxhone.precision.ranges import Grids
-from onnxhone.precision.regions import MOVING, UNIT_RANGE, exits, links
 from onnxhone.precision.replay import fitted, hashes_of
-from onnxhone.precision.search import Evidence, Search
-from onnxhone.precision.selection import Selection
-from onnxhone.precision.statistics import Statistics
-from onnxhone.precision.unfusing import UNFUSINGS
-from onnxhone.precision.units import FIRST_OPSETS, INTEGER_FORMS, Ladders, Unit, half_units, kernel_form, layer_units
-from onnxhone.precision.weights import WeightStore
+from onnxhone.precision.search.candidates import (
+    FIRST_OPSETS,
+    INTEGER_FORMS,
+    Ladders,
+    Unit,
+    half_units,
+    kernel_form,
+    layer_units,
+)
+from onnxhone.precision.search.choice import Choice, Chooser, forms_of, make_chooser
+from onnxhone.precision.search.costs import layer_time
+from onnxhone.precision.search.effort import Budget
+from onnxhone.precision.search.selection import Selection
+from onnxhone.precision.search.trials import Evidence, Search
+from onnxhone.precision.weights.store import WeightStore
 from onnxhone.samples.feeds import Sample
 from onnxhone.targets.table import TARGETS, Target
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.graph import all_nodes, is_op
-from onnxhone.precision.layers import find_layers, key_of
+from onnxhone.precision.graph.layers import find_layers, key_of
 from onnxhone.precision.plan import FORMAT_VERSION, Plan, graph_hash
 
 # Every layer of these types is listed in a plan of version 1.

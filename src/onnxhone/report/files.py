@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from onnxhone.model.save import save_text
+from onnxhone.model.io.save import save_text
 from onnxhone.pipeline.results import BuildResult
 from onnxhone.report.as_json import build_json
 from onnxhone.report.html import build_html

@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxhone.model.graph import name_of, required_inputs
-from onnxhone.model.save import stored_size
-from onnxhone.model.skeleton import map_tensors
+from onnxhone.model.io.save import stored_size
+from onnxhone.model.io.skeleton import map_tensors
 from onnxhone.pipeline.workload import LayerWork, Workload, workload
 from onnxhone.report.figures import brief, byte_size, magnitude, versioned_json
 from onnxhone.report.summary import Summary, side_by_side, type_text

@@ -12,15 +12,15 @@ import numpy as np
 
 from onnxhone.arguments import Texts, listed
 from onnxhone.errors import OnnxhoneError
-from onnxhone.model import hub
+from onnxhone.model.io import hub
 from onnxhone.model.tensors import Array
 from onnxhone.progress import say
+from onnxhone.samples.arrays.stored import keep_feed
 from onnxhone.samples.feeder import Feeder
 from onnxhone.samples.feeds import Feed, Sample
 from onnxhone.samples.inputs import Input
 from onnxhone.samples.pool import Pool, batches, count, filled, reservoir
 from onnxhone.samples.processors import PROCESSOR_CONFIGS, Processor, processor_files, settings_in
-from onnxhone.samples.stored import keep_feed
 
 CLIP_SECONDS = 30  # Where nothing fixes the length. Attention over a whole recording would exhaust the memory.
 _FEATURES = ("input_features", "input_values")

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
-from onnxhone.model import hub
+from onnxhone.model.io import hub
 from onnxhone.model.tensors import Array
 from onnxhone.progress import say, track
 from onnxhone.samples.feeder import Feeder

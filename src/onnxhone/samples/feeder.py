@@ -13,9 +13,9 @@ from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError, unknown_name
 from onnxhone.model.graph import name_of, required_inputs
 from onnxhone.model.tensors import Array
+from onnxhone.samples.arrays.stored import only_array
 from onnxhone.samples.feeds import Feed
 from onnxhone.samples.inputs import Input, Shape, cast, inputs_of
-from onnxhone.samples.stored import only_array
 
 T = TypeVar("T")
 Assignments = Mapping[str, Any] | Sequence[str]

@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 
 from onnxhone.errors import OnnxhoneError
-from onnxhone.model import hub
-from onnxhone.model.workspace import Workspace
+from onnxhone.model.io import hub
+from onnxhone.model.io.workspace import Workspace
 
 MODEL_CONFIG = "config.json"
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")

@@ -10,18 +10,18 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxhone.model import hub
+from onnxhone.model.io import hub
 from onnxhone.progress import say
-from onnxhone.samples.arrays import read_arrays
+from onnxhone.samples.arrays.reading import read_arrays
+from onnxhone.samples.arrays.streams import read_object, read_script
 from onnxhone.samples.audio import AudioEncoder, expects_audio, read_audio
 from onnxhone.samples.feeder import Feeder, assignments, value_file
-from onnxhone.samples.images import Preparer, choose_preprocessor, image_layout, read_images
+from onnxhone.samples.images.reading import Preparer, choose_preprocessor, image_layout, read_images
 from onnxhone.samples.pool import Pool
 from onnxhone.samples.processors import MODEL_CONFIG, companions, processor_files
 from onnxhone.samples.sources import Data, Sources, find
-from onnxhone.samples.streams import read_object, read_script
-from onnxhone.samples.text import Encoder, read_texts, text_input
-from onnxhone.samples.tokenizer import tokenizer_files
+from onnxhone.samples.text.reading import Encoder, read_texts, text_input
+from onnxhone.samples.text.tokenizer import tokenizer_files
 
 
 @dataclass(frozen=True)

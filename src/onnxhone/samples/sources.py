@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.progress import say
-from onnxhone.samples.arrays import TEST_INPUT
+from onnxhone.samples.arrays.reading import TEST_INPUT
+from onnxhone.samples.arrays.streams import Script, is_array
 from onnxhone.samples.pool import count, some
-from onnxhone.samples.streams import Script, is_array
 
 
 class Reader(Protocol):

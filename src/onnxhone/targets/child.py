@@ -13,10 +13,10 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxhone.model.graph import name_of
-from onnxhone.model.load import data_names, load
-from onnxhone.model.save import save
+from onnxhone.model.io.load import data_names, load
+from onnxhone.model.io.save import save
+from onnxhone.model.io.workspace import Workspace
 from onnxhone.model.tensors import Array
-from onnxhone.model.workspace import Workspace
 from onnxhone.targets.child_messages import gist
 from onnxhone.targets.ort import PATIENCE_SECONDS, RuntimeFailure
 from onnxhone.targets.runners.pipe import Tensors, receive, send

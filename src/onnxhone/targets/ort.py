@@ -18,9 +18,9 @@ import onnx_ir as ir
 
 from onnxhone.arguments import names_in
 from onnxhone.errors import OnnxhoneError
-from onnxhone.model.skeleton import serialize_for_runtime
+from onnxhone.model.io.skeleton import serialize_for_runtime
+from onnxhone.model.io.workspace import Workspace
 from onnxhone.model.tensors import Array
-from onnxhone.model.workspace import Workspace
 from onnxhone.scope import scoped
 from onnxhone.targets.ort_messages import readable
 

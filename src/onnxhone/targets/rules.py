@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxhone.model.graph import all_nodes, attribute, constant, constant_tensor, is_op, operand, producer
-from onnxhone.model.load import data_names
+from onnxhone.model.io.load import data_names
 from onnxhone.model.opsets import opset_of
 
 Effect = Literal["rejected", "wrong", "slow"]

@@ -6,10 +6,10 @@ from typing import Self
 
 import numpy as np
 
-from onnxhone.measure.outputs import Output
 from onnxhone.measure.tally import NOTHING, Parts, Tally
 from onnxhone.measure.tasks import multilabel
 from onnxhone.measure.tasks.labels import Labels, commonest
+from onnxhone.measure.tasks.outputs import Output
 from onnxhone.measure.tasks.reading import NEAR_TIE, Example, Reading, Task, class_name
 from onnxhone.measure.tasks.tensor import Tensor, plain
 from onnxhone.model.tensors import Array

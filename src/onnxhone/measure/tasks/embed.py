@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from onnxhone.measure.outputs import Output
 from onnxhone.measure.tally import FEWEST_SAMPLES, Parts, Tally
 from onnxhone.measure.tasks import classify
+from onnxhone.measure.tasks.outputs import Output
 from onnxhone.measure.tasks.reading import Example, Reading, Task
 from onnxhone.model.tensors import Array
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnxhone.measure.drawing import Scene, colour
-from onnxhone.measure.outputs import Output
 from onnxhone.measure.tally import Parts, Tally
+from onnxhone.measure.tasks.drawing import Scene, colour
+from onnxhone.measure.tasks.outputs import Output
 from onnxhone.measure.tasks.reading import Example, Reading, Task, closeness
 from onnxhone.measure.tasks.tensor import plain
 from onnxhone.model.tensors import Array

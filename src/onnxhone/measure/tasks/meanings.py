@@ -6,13 +6,13 @@ from typing import Self
 
 import numpy as np
 
-from onnxhone.measure.outputs import Output
 from onnxhone.measure.tally import NOTHING, Parts, Tally
 from onnxhone.measure.tasks.baselines import Channels
 from onnxhone.measure.tasks.detect.boxes import plausible_boxes
 from onnxhone.measure.tasks.embed import NARROWEST, Embed
 from onnxhone.measure.tasks.keypoints import Coordinates
 from onnxhone.measure.tasks.multilabel import Multilabel
+from onnxhone.measure.tasks.outputs import Output
 from onnxhone.measure.tasks.reading import Example, Reading, class_name
 from onnxhone.model.tensors import Array
 

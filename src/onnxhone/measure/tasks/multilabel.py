@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from onnxhone.measure.outputs import Output
 from onnxhone.measure.tally import Parts, Tally
+from onnxhone.measure.tasks.outputs import Output
 from onnxhone.measure.tasks.reading import NEAR_TIE, Example, Reading, Task, class_name, sigmoid, usual_weight
 from onnxhone.measure.tasks.tensor import Tensor
 from onnxhone.model.tensors import Array

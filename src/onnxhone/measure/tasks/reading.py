@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from onnxhone.measure.drawing import Scene
-from onnxhone.measure.outputs import Output
 from onnxhone.measure.tally import NOTHING, Tally, wilson
+from onnxhone.measure.tasks.drawing import Scene
+from onnxhone.measure.tasks.outputs import Output
 from onnxhone.model.tensors import Array
 from onnxhone.samples.feeds import Feed
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from onnxhone.measure.drawing import PALETTE, Scene
-from onnxhone.measure.outputs import Output
 from onnxhone.measure.tally import Parts, Tally
 from onnxhone.measure.tasks.classify import Classify
+from onnxhone.measure.tasks.drawing import PALETTE, Scene
 from onnxhone.measure.tasks.labels import commonest
+from onnxhone.measure.tasks.outputs import Output
 from onnxhone.measure.tasks.reading import Example, Reading, Task, class_name, sigmoid
 from onnxhone.measure.tasks.tensor import plain
 from onnxhone.model.tensors import Array

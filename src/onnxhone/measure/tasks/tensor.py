@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 import onnx_ir as ir
 
-from onnxhone.measure.drawing import Scene, image_of, pixels_of
-from onnxhone.measure.outputs import Output
 from onnxhone.measure.tally import FEWEST_SAMPLES, Parts, Tally
 from onnxhone.measure.tasks.baselines import Baseline, Channels, best_baseline
+from onnxhone.measure.tasks.drawing import Scene, image_of, pixels_of
 from onnxhone.measure.tasks.labels import Labels
+from onnxhone.measure.tasks.outputs import Output
 from onnxhone.measure.tasks.reading import Example, Reading, Task
 from onnxhone.model.graph import attribute, producer
 from onnxhone.model.tensors import Array

@@ -6,9 +6,9 @@ from difflib import SequenceMatcher
 
 import numpy as np
 
-from onnxhone.measure.outputs import Output
 from onnxhone.measure.tally import Parts, Tally
 from onnxhone.measure.tasks import classify
+from onnxhone.measure.tasks.outputs import Output
 from onnxhone.measure.tasks.reading import Example, Reading, Task
 from onnxhone.model.tensors import Array
 

@@ -15,13 +15,13 @@ import onnx
 import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
-from onnxhone.model import hub
-from onnxhone.model.load import Source
-from onnxhone.model.save import writing
-from onnxhone.model.skeleton import map_tensors
+from onnxhone.model.io import hub
+from onnxhone.model.io.load import Source
+from onnxhone.model.io.save import writing
+from onnxhone.model.io.skeleton import map_tensors
+from onnxhone.model.io.workspace import Workspace, files_at_work
 from onnxhone.model.tensors import is_being_read
-from onnxhone.model.workspace import Workspace, files_at_work
-from onnxhone.pipeline.options import VARIANTS
+from onnxhone.options import VARIANTS
 from onnxhone.pipeline.outputs.destination import IN_MEMORY, is_same_file, source_name
 from onnxhone.pipeline.outputs.shelf import Shelf
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from onnxhone.model.load import Source
+from onnxhone.model.io.load import Source
 from onnxhone.pipeline.outputs.destination import holds_source
 from onnxhone.pipeline.outputs.plans import PlanFile, Receipt
 from onnxhone.pipeline.outputs.shelf import Shelf

@@ -8,10 +8,10 @@ import onnx
 import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
-from onnxhone.model import hub
 from onnxhone.model.graph import all_graphs, all_nodes
-from onnxhone.model.load import Source, data_names, data_names_in, load
-from onnxhone.model.save import writing
+from onnxhone.model.io import hub
+from onnxhone.model.io.load import Source, data_names, data_names_in, load
+from onnxhone.model.io.save import writing
 
 IN_MEMORY = "<memory>"
 

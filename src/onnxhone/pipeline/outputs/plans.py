@@ -10,9 +10,9 @@ from typing import Any
 import onnx
 
 from onnxhone.errors import OnnxhoneError
-from onnxhone.model import hub
-from onnxhone.model.load import Source
-from onnxhone.model.save import save_text
+from onnxhone.model.io import hub
+from onnxhone.model.io.load import Source
+from onnxhone.model.io.save import save_text
 from onnxhone.pipeline.outputs.destination import source_name
 from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.precision.plan import Plan

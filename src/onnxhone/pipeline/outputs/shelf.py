@@ -6,8 +6,8 @@ from itertools import count
 from pathlib import Path
 
 from onnxhone import progress
-from onnxhone.model.load import data_names_in
-from onnxhone.model.save import save_copy, writing
+from onnxhone.model.io.load import data_names_in
+from onnxhone.model.io.save import save_copy, writing
 
 REPLACED = "replaced"
 

@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from onnxhone.model.graph import attribute, is_op, operand, producer
 from onnxhone.model.operands import Unproven, arg, scalar_of
-from onnxhone.simplify.formulas import base_of_power, factors, same_shape, scaled, shifted
 from onnxhone.simplify.matching import absorbable, either_way, is_about, with_constant
 from onnxhone.simplify.registry import rule
 from onnxhone.simplify.rewriter import Rewriter
+from onnxhone.simplify.rules.formulas import base_of_power, factors, same_shape, scaled, shifted
 
 # ONNX Runtime has no double-precision kernels for the fused operators.
 _FUSABLE = (ir.DataType.FLOAT, ir.DataType.FLOAT16)

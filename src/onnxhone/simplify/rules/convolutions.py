@@ -12,10 +12,10 @@ from onnxhone.model.operands import Unproven, arg, array_of, axes_in, ints, scal
 from onnxhone.model.shapes.layout import squeezed_axes
 from onnxhone.model.shapes.operators import POINTWISE
 from onnxhone.model.tensors import Array
-from onnxhone.simplify.affine import AFFINE, affine_operand, bias_of, narrowed, read_affine, rescaled
 from onnxhone.simplify.matching import FLOATS, absorbable
 from onnxhone.simplify.registry import Stage, rule
 from onnxhone.simplify.rewriter import Rewriter
+from onnxhone.simplify.rules.affine import AFFINE, affine_operand, bias_of, narrowed, read_affine, rescaled
 from onnxhone.simplify.rules.slices import Cuts, cuts_of
 
 # Taking a larger offset out after the sum, not before it, would cancel too many digits.

@@ -5,10 +5,10 @@ import onnx_ir as ir
 
 from onnxhone.model.graph import attribute, operand, producer
 from onnxhone.model.operands import Unproven, arg, array_of, tensor_of
-from onnxhone.simplify.affine import AFFINE, affine_operand, narrowed, read_affine, rescaled
 from onnxhone.simplify.matching import FLOATS, absorbable, made_by, with_constant
 from onnxhone.simplify.registry import Stage, rule
 from onnxhone.simplify.rewriter import Rewriter
+from onnxhone.simplify.rules.affine import AFFINE, affine_operand, narrowed, read_affine, rescaled
 from onnxhone.simplify.rules.transposes import permutation
 from onnxhone.simplify.rules.views import constant_target
 

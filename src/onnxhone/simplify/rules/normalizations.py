@@ -5,10 +5,10 @@ import onnx_ir as ir
 from onnxhone.model.graph import attribute, is_op, producer
 from onnxhone.model.operands import Unproven, arg, array_of, scalar_of, tensor_of
 from onnxhone.model.shapes.operators import reduced_axes
-from onnxhone.simplify.formulas import base_of_power, same_shape
 from onnxhone.simplify.matching import absorbable, either_way, made_by, use_count, with_constant
 from onnxhone.simplify.registry import rule
 from onnxhone.simplify.rewriter import Rewriter
+from onnxhone.simplify.rules.formulas import base_of_power, same_shape
 
 
 def _first_reduced_axis(mean: ir.Node, build: Rewriter) -> int:

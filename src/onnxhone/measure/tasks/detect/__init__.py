@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
-from onnxhone.measure.outputs import LINEAR, Output, last_computation, upstream
 from onnxhone.measure.tasks.detect.boxes import are_boxes
 from onnxhone.measure.tasks.detect.dense import anchor_head, query_head
 from onnxhone.measure.tasks.detect.detector import Arrays, Detector
 from onnxhone.measure.tasks.detect.listed import detection_list
+from onnxhone.measure.tasks.outputs import LINEAR, Output, last_computation, upstream
 from onnxhone.model.graph import is_op
 
 _SELECTING = ("TopK", "NonMaxSuppression")

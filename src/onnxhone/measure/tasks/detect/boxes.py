@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxhone.measure.outputs import Output
 from onnxhone.measure.tally import Tally
 from onnxhone.measure.tasks.detect.detector import PLACE_COST
 from onnxhone.measure.tasks.detect.geometry import box_format, iou
+from onnxhone.measure.tasks.outputs import Output
 from onnxhone.measure.tasks.reading import Example, Reading, closeness
 from onnxhone.model.tensors import Array
 

@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from onnxhone.measure.drawing import Scene
 from onnxhone.measure.tasks.classify import Classify
 from onnxhone.measure.tasks.detect.detector import FAINT, Arrays, Detector, Pairs, Shown
 from onnxhone.measure.tasks.detect.geometry import Geometry
+from onnxhone.measure.tasks.drawing import Scene
 from onnxhone.measure.tasks.reading import sigmoid
 from onnxhone.model.tensors import Array
 

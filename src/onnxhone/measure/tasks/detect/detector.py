@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from onnxhone.measure.drawing import Scene, colour
 from onnxhone.measure.tally import Parts, Tally
 from onnxhone.measure.tasks.detect.geometry import corners, iou
+from onnxhone.measure.tasks.drawing import Scene, colour
 from onnxhone.measure.tasks.reading import Example, Reading, closeness
 from onnxhone.model.tensors import Array
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxhone.measure.drawing import Scene
 from onnxhone.measure.tasks.detect.detector import FAINT, LEAST_IOU, Arrays, Detector, Pairs, Shown
 from onnxhone.measure.tasks.detect.geometry import Geometry
+from onnxhone.measure.tasks.drawing import Scene
 from onnxhone.measure.tasks.reading import sigmoid
 from onnxhone.model.tensors import Array
 

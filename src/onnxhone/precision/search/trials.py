@@ -1,0 +1,228 @@
+"""Finding the cheapest plan that holds the agreement, confirmed on the real kernels."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import onnx_ir as ir
+
+from onnxhone import progress
+from onnxhone.measure.latency import paired_latency
+from onnxhone.measure.reference import Reference
+from onnxhone.measure.roles import Role
+from onnxhone.measure.score import Score
+from onnxhone.precision.calibrate.statistics import Statistics
+from onnxhone.precision.graph.layers import Layer
+from onnxhone.precision.plan import FP16_WEIGHTS, FP32, INT8_WEIGHTS, Form
+from onnxhone.precision.search.candidates import Unit
+from onnxhone.precision.search.choice import Choice, Chooser, forms_of
+from onnxhone.precision.search.effort import Budget
+from onnxhone.precision.search.sensitivity import Apply, Sensitivity
+from onnxhone.targets.ort import RuntimeFailure, Session
+from onnxhone.targets.runtimes import ONNX_RUNTIME, Runtime
+
+_ROUNDS = 5
+_AIM, _CLOSE_ENOUGH = 0.88, 0.7  # Of the allowed loss.
+_NEGLIGIBLE = 0.04  # Of the allowed error.
+_HOPE = 0.1  # Of the allowed error.
+_REMEASURINGS = 5
+_WORTH_SWITCHING = 1.03
+_PADDING_LEEWAY = 1.5
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the search may look at."""
+
+    reference: Reference
+    roles: Sequence[Role]
+    statistics: Statistics
+    padded: Reference | None = None
+
+    @cached_property
+    def fitted_roles(self) -> list[Role]:
+        return self.reference.fitted(self.roles)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    loss: float
+    error: float
+    score: Score | None
+
+    @property
+    def power(self) -> float:
+        """The loss grows with the squared error where flips are rare, and with its root where every edge counts."""
+        return 1.0 if self.loss < 2 * self.error else 1.6
+
+
+def _is_noisier(limit: Form, form: Form) -> bool:
+    return form.noise > limit.noise
+
+
+class Search:
+    def __init__(
+        self,
+        model: ir.Model,
+        layers: dict[str, Layer],
+        apply: Apply,
+        evidence: Evidence,
+        budget: Budget,
+        allowed_loss: float,
+        allowed_error: float = math.inf,
+    ) -> None:
+        self.model, self.layers, self.apply, self.evidence, self.budget = model, layers, apply, evidence, budget
+        self.allowed_loss, self.allowed_error = allowed_loss, allowed_error
+        self._tried: dict[tuple[Form, ...], _Trial] = {}
+        self._allowed = math.inf  # The estimated error within which the last settled choice was made.
+        self.cut_short = False
+
+    def _session(self, choice: Choice) -> Session:
+        return Session(self.apply(self.model, forms_of(choice)), threads=1)
+
+    def confirm(self, choice: Choice) -> _Trial:
+        key = tuple(choice.values())
+        if key not in self._tried:
+            self._tried[key] = self._run(choice)
+        return self._tried[key]
+
+    def _run(self, choice: Choice) -> _Trial:
+        evidence = self.evidence
+        try:
+            run = self._session(choice).run
+            score = evidence.reference.score(run, evidence.fitted_roles, f"Trying plan {len(self._tried) + 1}")
+            padded = evidence.padded.score(run, evidence.fitted_roles) if evidence.padded else Score([], [])
+        except RuntimeFailure:
+            return _Trial(1, 1, None)
+        losses = (score.expected_loss, padded.error / _PADDING_LEEWAY, any(padded.faults()))
+        return _Trial(max(*losses, score.error * self.allowed_loss / self.allowed_error), score.error, score)
+
+    @cached_property
+    def sensitivity(self) -> Sensitivity:
+        """Measured on the samples that the first plan harmed most for their size, since those tell the layers apart."""
+        forms, first = next(iter(self._tried.items()))
+        sizes = [sum(array.size for array in sample.read().values()) for sample in self.evidence.reference.samples]
+        order = first.score.worst_samples([max(size, 1) for size in sizes]) if first.score else range(len(sizes))
+        count = self.budget.probing_samples(min(sum(form.noise > 0 for form in forms), 2 * len(self.layers) + 8))
+        return Sensitivity(
+            self.model,
+            self.layers,
+            self.apply,
+            self.evidence.reference.only(order[:count]),
+            self.evidence.fitted_roles,
+            self.evidence.statistics,
+            self.budget,
+        )
+
+    @property
+    def measured(self) -> dict[Unit, dict[Form, float]]:
+        return self.sensitivity.measured if "sensitivity" in vars(self) else {}
+
+    def _estimate(self, choice: Choice) -> float:
+        return sum(self.sensitivity.error(unit, form) for unit, form in choice.items())
+
+    def _choose(self, chooser: Chooser, allowed: float) -> Choice:
+        """A form may cure a layer's particular trouble, so it gets the benefit of the doubt until it is measured."""
+        sensitivity = self.sensitivity
+
+        def hopeful(unit: Unit, form: Form) -> float:
+            error = sensitivity.error(unit, form)
+            return error if form in sensitivity.measured.get(unit, ()) else min(error, _HOPE * allowed)
+
+        for _ in range(_REMEASURINGS):
+            if not sensitivity.measure(chooser.within(hopeful, allowed), _NEGLIGIBLE * allowed):
+                break
+        return chooser.within(sensitivity.error, allowed)
+
+    def settle(self, chooser: Chooser, choice: Choice) -> Choice:
+        """Starting from a choice, close in on the cheapest that holds."""
+        best: Choice | None = None
+        tried: list[Choice] = []
+        while True:
+            tried.append(choice)
+            loss = self.confirm(choice).loss
+            if loss <= self.allowed_loss or not any(form.noise for form in choice.values()):
+                best = choice
+                if len(tried) == 1 or loss > _CLOSE_ENOUGH * self.allowed_loss:
+                    break
+            self.cut_short = self.budget.is_late
+            if self.cut_short or (best is not None and len(tried) >= _ROUNDS):
+                break
+            choice = self._choose(chooser, self._next_allowance(tried) if len(tried) < 2 * _ROUNDS else 0)
+            if best is not None and choice in tried:
+                break
+        result = self._safe(chooser) if best is None else best
+        self._allowed = self._estimate(result) if self.measured and result != chooser.fastest() else math.inf
+        return result
+
+    def _safe(self, chooser: Chooser) -> Choice:
+        """With no time left to find the fragile layers, all of them step back together until the plan holds."""
+        for limit in (INT8_WEIGHTS, FP16_WEIGHTS):
+            choice = chooser.without(partial(_is_noisier, limit)).fastest()
+            if self.confirm(choice).loss <= self.allowed_loss:
+                return choice
+        return dict.fromkeys(chooser.prices, FP32)
+
+    def _next_allowance(self, tried: Sequence[Choice]) -> float:
+        """The estimated error at which the loss should come out just under what is allowed."""
+        last = self.confirm(tried[-1])
+        ratio = min(_AIM * self.allowed_loss / max(last.loss, 1e-12), 4)
+        if len(tried) == 1:
+            wanted = last.error * ratio**last.power
+            self.sensitivity.measure(tried[0], _NEGLIGIBLE * wanted)
+            # A ruinous plan's error saturates, so it says little about how far the estimates overshoot.
+            scaled = self._estimate(tried[0]) * min(ratio**last.power, 0.8)
+            return float(scaled if last.error < 0.1 else min(scaled, 2 * wanted))
+        points = [(self._estimate(choice) + 1e-30, self.confirm(choice).loss + 1e-12) for choice in tried]
+        (first, first_loss), (estimate, loss) = points[0], points[-1]
+        slope = math.log(first_loss / loss) / math.log(first / estimate) if first > 1.5 * estimate else 1
+        allowed: float = estimate * ratio ** (1 / min(max(slope, 0.4), 1))
+        holds = max((at for at, loss in points if loss <= self.allowed_loss), default=0)
+        fails = min(at for at, loss in points if loss > self.allowed_loss)
+        if not holds:  # Each miss makes the next step bolder.
+            return min(allowed, fails * 0.8 ** (len(tried) - 1))
+        return allowed if 1.05 * holds < allowed < 0.9 * fails else math.sqrt(holds * fails)
+
+    def fastest_of(self, settled: Choice, rivals: Sequence[Chooser], runtime: Runtime = ONNX_RUNTIME) -> Choice:
+        """Estimates of cost are rough, so a few plans that other estimates favour are timed against the settled one."""
+        if self.budget.is_late:
+            return settled
+        finalists = {tuple(settled.values()): (settled, rivals[0])} if rivals else {}
+        for chooser in rivals:
+            choice = (
+                chooser.fastest()
+                if math.isinf(self._allowed)
+                else chooser.within(self.sensitivity.error, self._allowed)
+            )
+            finalists.setdefault(tuple(choice.values()), (choice, chooser))
+        if len(finalists) < 2:
+            return settled
+        speedups = self._speedups([choice for choice, _ in finalists.values()], runtime)
+        if max(speedups) < _WORTH_SWITCHING:
+            return settled
+        choice, chooser = list(finalists.values())[speedups.index(max(speedups))]
+        winner = self.settle(chooser, choice)
+        if (self.cut_short and winner != choice) or self.confirm(winner).loss > self.allowed_loss:
+            return settled
+        if winner == choice or runtime is ONNX_RUNTIME:
+            return winner
+        # It gave up layers since it was timed, and has never run there as it is now.
+        return winner if self._speedups([settled, winner], runtime)[1] >= 1 else settled
+
+    def _speedups(self, choices: Sequence[Choice], runtime: Runtime) -> list[float]:
+        """Relative to one of them. A plan that the runtime cannot run gets 0, and loses to any that it can."""
+        feed, runs = self.evidence.reference.samples[0].read(), {}
+        with ExitStack() as loaded:
+            for index, choice in enumerate(progress.track(choices, "Timing the finalists")):
+                with suppress(RuntimeFailure):
+                    run = loaded.enter_context(runtime.load(self.apply(self.model, forms_of(choice))))
+                    run(feed)
+                    runs[index] = run
+            try:
+                timed = dict(zip(runs, paired_latency(list(runs.values()), feed), strict=True)) if runs else {}
+            except RuntimeFailure:
+                timed = {}
+        bonus = 1 if 0 in timed else _WORTH_SWITCHING
+        return [bonus * timed[index].speedup if index in timed else 0 for index in range(len(choices))]
