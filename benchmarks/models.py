@@ -43,9 +43,10 @@ def write_samples(model: Path, source: str, samples: str, preprocess: str | None
 
     from onnxhone import OnnxhoneError
     from onnxhone.model.io.load import load
-    from onnxhone.samples.dataset import DataOptions, read_dataset
+    from onnxhone.options import Options
+    from onnxhone.samples.dataset import read_dataset
 
-    options = DataOptions(samples, calib_limit=CALIBRATING + TESTING, preprocess=preprocess)
+    options = Options(samples, calib_limit=CALIBRATING + TESTING, preprocess=preprocess)
     try:
         drawn = read_dataset(load(model), model if "==" in source else source, options, calibrating=False).held_out
     except OnnxhoneError:  # Photos do not suit a text model, nor texts a detector.

@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 
 from onnxhone import OnnxhoneError
-from onnxhone.targets.runtimes import WEB, version_of
+from onnxhone.targets.known.web import NODE
+from onnxhone.targets.runtimes import version_of
 from onnxhone.targets.table import TARGETS
 
 # Some tests import ONNX Runtime themselves, and it reads this then.
@@ -14,14 +15,14 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 @pytest.fixture
 def web(monkeypatch):
     try:
-        version_of(WEB)
+        version_of(NODE)
     except OnnxhoneError as error:
         if os.environ.get("CI"):
             raise
         pytest.skip(error.cause)
     # No test reads the times, so Node.js need not spend seconds on optimizing at each start.
-    quick = replace(WEB, command=tuple(word for word in WEB.command if word != "--no-liftoff"))
-    monkeypatch.setitem(TARGETS, "web", replace(TARGETS["web"], runtime=quick))
+    quick = replace(NODE, command=tuple(word for word in NODE.command if word != "--no-liftoff"))
+    monkeypatch.setitem(TARGETS, "web", replace(TARGETS["web"], child=quick))
 
 
 @pytest.fixture

@@ -1,71 +1,131 @@
-"""Everything that a user can ask of a job, whether by flag, keyword or recipe."""
+"""Everything that a user can ask of a job. An option's flag, help, recipe key and scope all come from here."""
+
+# ruff: noqa: RUF009  (The calls give fields.)
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, Protocol
 
-from onnxhone.arguments import Texts, names_in
+from onnxhone import arguments as kinds
+from onnxhone.arguments import Kind, Texts
 from onnxhone.errors import OnnxhoneError, unknown_name
-from onnxhone.measure.roles import TaskChoice
-from onnxhone.model.shape_specs import parse_shapes
-from onnxhone.precision.plan import Form, Settings
-from onnxhone.samples.dataset import Data, DataOptions
 
-VARIANTS = ("slim", "fp16", "int8", "int8-static", "int8-dynamic", "int8-weights", "int4-weights", "fp32")
-DEFAULT_VARIANTS = ("slim", "fp16", "int8")
+
+class DataReader(Protocol):
+    def get_next(self) -> Mapping[str, Any] | None: ...
+
 
 FilePath = str | os.PathLike[str]
+Data = FilePath | Iterable[Any] | DataReader | Callable[[], Iterable[Any]]
 Shapes = str | Sequence[str] | Mapping[str, Sequence[int]] | None
+TaskChoice = str | Sequence[str] | Mapping[str, str] | Callable[[list[Any], list[Any]], float] | None
 
 
-def variant_names(variants: Texts) -> list[str]:
-    names = names_in(variants)
-    for name in names or [""]:
-        if name not in VARIANTS:
-            raise unknown_name("variant", name, VARIANTS)
-    return names
+class Declaration(NamedTuple):
+    group: str  # Of the command's help.
+    kind: Kind
+    help: str
+    metavar: str | None = None
+    choices: tuple[str, ...] | None = None
+    action: str = "store"  # "append" repeats the flag, and "extend" also takes several values after it.
+    alias: str = ""
+    off: str = ""  # The flag that turns off a switch which is on by default.
+    per_variant: bool = False  # It bears on neither the samples, the original's answers nor the simplified model.
+
+
+def _group(title: str, **shared: Any) -> Callable[..., Any]:
+    def option(default: Any, kind: Kind, text: str, metavar: str | None = None, **details: Any) -> Any:
+        return field(default=default, metadata={"": Declaration(title, kind, text, metavar, **shared | details)})
+
+    return option
+
+
+_samples, _verdict, _file = map(_group, ("samples", "verdict", "file"))
+_precision = _group("precision", per_variant=True)
+
+
+def check_block(size: int | None) -> None:
+    if size not in (None, 0, 16, 32, 64, 128, 256):
+        raise OnnxhoneError(f"a block of {size} weights is not possible", "use 16, 32, 64, 128, 256 or 0")
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions:
+    """Those that a plan stores."""
+
+    activation_type: str = _precision("uint8", kinds.TEXT, "of static layers", choices=("uint8", "int8"))
+    weight_type: str = _precision("int8", kinds.TEXT, "on integer kernels", choices=("int8", "uint8"))
+    per_channel: bool = _precision(
+        True, kinds.SWITCH, "one scale for each weight, not each channel", off="--per-tensor", alias="--per-channel")
+    format: str = _precision("qdq", kinds.TEXT, "of static layers", choices=("qdq", "qoperator"))
+    calibration: str | None = _precision(
+        None, kinds.TEXT, "how activations' ranges are chosen (minmax, or mse where it measures better)",
+        choices=("minmax", "percentile", "mse"))
+    io_types: str = _file(
+        "keep", kinds.TEXT, "the type of float inputs and outputs", choices=("keep", "fp16", "fp32"), per_variant=True)
+
+    def __post_init__(self) -> None:
+        for name, declared in DECLARED.items():
+            if declared.choices and getattr(self, name, None) not in (*declared.choices, None):
+                raise unknown_name(name.replace("_", " "), getattr(self, name), declared.choices)
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(PlanOptions):
     """Each is the command line's flag of the same name, which `onnxhone convert --help` describes."""
 
-    data: Data | None = None
-    test_data: Data | None = None
-    calib_limit: int = 256
-    seed: int = 0
-    preprocess: str | Sequence[str] | None = None
-    tokenizer: FilePath | None = None
-    text_column: str | Sequence[str] | None = None
-    input_values: Mapping[str, Any] | Sequence[str] = ()
-    state: Mapping[str, str] | Sequence[str] = ()
-    sample_shapes: Shapes = None
+    data: Data | None = _samples(
+        None, kinds.PATHS, "samples: a folder or file of arrays, images, text or audio, or module.py:function", "PATH",
+        action="append", alias="--calib-dir")
+    test_data: Data | None = _samples(
+        None, kinds.PATHS, "separate samples for the verdict; otherwise a quarter is held out", "PATH", action="append")
+    calib_limit: int = _samples(256, kinds.WHOLE, "the most samples to draw", "N")
+    seed: int = _samples(0, kinds.WHOLE, "of that draw", "N")
+    preprocess: str | Sequence[str] | None = _samples(
+        None, kinds.TEXTS,
+        "for images: imagenet, clip, yolo, unit-rgb, raw-bgr, or a chain of steps; for a waveform: rate=16000", "STEPS")
+    tokenizer: FilePath | None = _samples(None, kinds.PATH, "for text, if none comes with the model", "PATH")
+    text_column: str | Sequence[str] | None = _samples(
+        None, kinds.TEXTS, "the column of a table that holds the text, or two for pairs", "NAME[,NAME]")
+    input_values: Mapping[str, Any] | Sequence[str] = _samples(
+        (), kinds.CONSTANTS, "constant side inputs", "NAME=VALUE", action="extend")
+    state: Mapping[str, str] | Sequence[str] = _samples(
+        (), kinds.NAMED, "feed outputs back over ordered samples", "OUT=IN", action="extend")
+    sample_shapes: Shapes = _samples(
+        None, kinds.SHAPES, "size the samples of a dynamic model", "NAME:1,3,H,W", action="extend")
 
-    target: Texts = "ort"
-    providers: Texts = ()
-    custom_op_library: FilePath | Sequence[FilePath] = ()
-    threads: int = 1
-    min_agreement: float = 0.99
-    task: TaskChoice = None
-    check: bool = True
+    target: Texts = _verdict("ort", kinds.TEXTS, "the runtime to ship to", "NAME", action="append")
+    providers: Texts = _verdict(
+        (), kinds.TEXTS, "ONNX Runtime's providers to try before the CPU", "NAME", action="extend")
+    custom_op_library: FilePath | Sequence[FilePath] = _verdict(
+        (), kinds.PATHS, "a library of operators for ONNX Runtime", "PATH", action="append")
+    threads: int = _verdict(1, kinds.WHOLE, "to time the models with", "N")
+    min_agreement: float = _verdict(0.99, kinds.NUMBER, "the share of the original's answers to keep", "SHARE")
+    task: TaskChoice = _verdict(
+        None, kinds.NAMED, "how outputs are read, such as classify, detect or embed; worked out by default",
+        "[OUTPUT=]TASK", action="append")
+    check: bool = True  # Only `convert` may turn it off.
 
-    input_shapes: Shapes = None
-    opset: int | None = None
-    io_types: str = "keep"
-    save_as_external_data: bool = False
+    input_shapes: Shapes = _file(
+        None, kinds.SHAPES, "fix the inputs' shapes; -1 makes an axis dynamic, and 0 keeps it", "NAME:1,3,H,W",
+        action="extend")
+    opset: int | None = _file(None, kinds.WHOLE, "write this opset, and use only what it allows", "N")
+    save_as_external_data: bool = _file(
+        False, kinds.SWITCH, "put the weights in a data file, as happens anyway past 2 GB", per_variant=True)
 
-    exclude: Texts = ()
-    include: Texts = ()
-    activation_type: str = "uint8"
-    weight_type: str = "int8"
-    per_channel: bool = True
-    format: str = "qdq"
-    calibration: str | None = None
-    block_size: int | None = None
-    search: bool = True
-    time_limit: float | None = None
-    plan: FilePath | None = None
+    exclude: Texts = _precision(
+        (), kinds.TEXTS, "keep in fp32: operator types, or globs on node names", "PATTERN", action="extend")
+    include: Texts = _precision((), kinds.TEXTS, "change only these", "PATTERN", action="extend")
+    block_size: int | None = _precision(
+        None, kinds.WHOLE, "weights that share a scale in int8-weights and int4-weights; 0 for a channel", "N")
+    search: bool = _precision(
+        True, kinds.SWITCH, "give every layer its first form, without measuring its effect", off="--no-search")
+    time_limit: float | None = _precision(
+        None, kinds.NUMBER, "stop searching after this long, and verify the best plan that holds", "SECONDS")
+    plan: FilePath | None = _precision(None, kinds.PATH, "replay this plan, edited or not, and do not search", "FILE")
+    # fmt: on
 
     def __post_init__(self) -> None:
         if not 0 < self.min_agreement <= 1:
@@ -74,8 +134,8 @@ class Options:
             raise OnnxhoneError(f"--threads cannot be {self.threads}", "give 1 or more")
         if self.time_limit is not None and not self.time_limit >= 0:
             raise OnnxhoneError(f"--time-limit cannot be {self.time_limit}", "give seconds")
-        self.settings()
-        Form("int4-weights", self.block_size or 0)
+        super().__post_init__()
+        check_block(self.block_size)
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Options":
@@ -85,13 +145,5 @@ class Options:
                 raise unknown_name("option", name, known)
         return cls(**keywords)
 
-    def _shared_with(self, other: type[Settings | DataOptions]) -> dict[str, Any]:
-        return {member.name: getattr(self, member.name) for member in fields(other) if hasattr(self, member.name)}
 
-    def settings(self) -> Settings:
-        # Without a search, rounding is most of the job's time.
-        given = {name: value for name, value in self._shared_with(Settings).items() if value is not None}
-        return Settings(**given, compensation_span=768 if self.search else 128)
-
-    def data_options(self) -> DataOptions:
-        return replace(DataOptions(**self._shared_with(DataOptions)), sample_shapes=parse_shapes(self.sample_shapes))
+DECLARED: dict[str, Declaration] = {member.name: member.metadata[""] for member in fields(Options) if member.metadata}

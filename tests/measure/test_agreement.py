@@ -242,6 +242,14 @@ def test_logits_and_boxes_by_query_are_detections():
     assert [agreement(role, [logits, boxes], [logits, moved]) for moved in (unseen, seen)] == pytest.approx([1, 0.5])
 
 
+def test_keypoints_beside_an_anchor_heads_boxes_are_not_taken_for_logits():
+    graph = """(float[1,200,8] x, float[8,1] a, float[8,4] b, float[8,10] c)
+        => (float[1,200,1] score, float[1,200,4] bbox, float[1,200,10] kps)
+        { s = MatMul(x, a)  score = Sigmoid(s)  bbox = MatMul(x, b)  kps = MatMul(x, c) }"""
+    (role,) = roles(graph, sigmoid(3 * normal(1, 200, 1) - 7), normal(1, 200, 4), normal(1, 200, 10))
+    assert (role.task, role.label) == ("detect", "score, bbox, kps")
+
+
 LINEAR = "(float[4,8] x, float[8,12] w) => (float[4,12] {0}) {{ {0} = MatMul(x, w) }}"
 PICTURE = "(float[1,1,32,32] x) => (float[1,1,32,32] y) { y = Sigmoid(x) }"
 

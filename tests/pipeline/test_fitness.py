@@ -10,7 +10,6 @@ import onnxhone
 from onnxhone import OnnxhoneError
 from onnxhone.cli import main
 from onnxhone.model.io.load import load
-from onnxhone.pipeline import fitting
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +63,7 @@ def test_a_replayed_plan_is_held_to_the_target_and_the_flags(variant, options, m
 @pytest.mark.parametrize("check", [True, False])
 def test_the_written_file_is_held_to_the_targets_rules_too(check, monkeypatch):
     first = onnxhone.convert("model.onnx", "a.onnx", "int4-weights", check=False)
-    monkeypatch.setattr(fitting, "refuse_unfit_plan", lambda *_: None)
+    monkeypatch.setattr("onnxhone.precision.search.candidates.Candidates.check", lambda *_: None)
     second = onnxhone.convert(
         "model.onnx", "b.onnx", "int4-weights", plan=first.plan_path, target="portable", check=check
     )

@@ -4,7 +4,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxhone import progress
-from onnxhone.samples.dataset import DataOptions, read_dataset
+from onnxhone.options import Options
+from onnxhone.samples.dataset import read_dataset
 
 
 def model_with(inputs, outputs="float[1] y", initializers="", **metadata):
@@ -16,7 +17,7 @@ def model_with(inputs, outputs="float[1] y", initializers="", **metadata):
 
 
 def read(model, data, location=None, **options):
-    return read_dataset(model_with(model) if isinstance(model, str) else model, location, DataOptions(data, **options))
+    return read_dataset(model_with(model) if isinstance(model, str) else model, location, Options(data, **options))
 
 
 def feeds(dataset):

@@ -6,8 +6,9 @@ import pytest
 from samples.support import feeds, firsts, model_with, read
 
 from onnxhone.errors import OnnxhoneError
-from onnxhone.samples.dataset import DataOptions, source_files
+from onnxhone.options import Options
 from onnxhone.samples.feeds import Dataset, play
+from onnxhone.samples.reader import source_files
 
 X = "float[1,2] x"
 
@@ -165,5 +166,5 @@ def test_source_files_lists_all_that_the_result_depends_on(tmp_path):
     for name in [*names, "data/notes.md", "data/.hidden.png"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    options = DataOptions(tmp_path / "data", f"{tmp_path}/mine.py:f", input_values=[f"c={tmp_path}/c.npy"])
+    options = Options(tmp_path / "data", f"{tmp_path}/mine.py:f", input_values=[f"c={tmp_path}/c.npy"])
     assert set(source_files(options, tmp_path / "model.onnx")) == {tmp_path / name for name in names}

@@ -6,7 +6,7 @@ from survival import forked, hostile
 import onnxhone
 from onnxhone import OnnxhoneError
 from onnxhone.model.io.load import load
-from onnxhone.targets.ort import RuntimeFailure, Session
+from onnxhone.targets.ort import OnnxRuntime, RuntimeFailure, Session
 
 MEMORY = forked.capped("DATA", 2 * 2**30)
 TOO_LARGE_TO_RUN = {
@@ -72,7 +72,7 @@ def test_a_malformed_node_is_blamed_rather_than_a_rule():
 def test_a_run_that_does_not_end_is_stopped(monkeypatch):
     monkeypatch.setattr("onnxhone.targets.ort.PATIENCE_SECONDS", 0.1)
     with pytest.raises(RuntimeFailure, match="no answer"):
-        Session(load(hostile.endless_loop())).run({"x": np.ones(2, np.float32)})
+        Session(load(hostile.endless_loop()), OnnxRuntime()).run({"x": np.ones(2, np.float32)})
 
 
 def test_folding_has_a_time_limit(monkeypatch):

@@ -12,8 +12,9 @@ import onnxhone
 from onnxhone import OnnxhoneError
 from onnxhone.model.io.load import load
 from onnxhone.targets import child
+from onnxhone.targets.known.web import NODE
 from onnxhone.targets.ort import RuntimeFailure
-from onnxhone.targets.runtimes import WEB, Runtime
+from onnxhone.targets.runtimes import Runtime
 from onnxhone.targets.table import TARGETS
 
 RUNNER = """
@@ -38,7 +39,7 @@ def flaky(condition, mishap="os._exit(3)"):
 
 
 def build_on(runtime, monkeypatch, folder, variants):
-    monkeypatch.setitem(TARGETS, "flaky", replace(TARGETS["portable"], name="flaky", runtime=runtime))
+    monkeypatch.setitem(TARGETS, "flaky", replace(TARGETS["portable"], name="flaky", child=runtime))
     model = networks.residual_cnn()
     return onnxhone.build(model, folder, variants, noise(model, size=1), target="flaky").variants
 
@@ -66,7 +67,7 @@ def test_a_hang_is_ended(monkeypatch):
 @pytest.mark.parametrize("command", [("no-such-node",), (sys.executable, "-c", "import no_such_runtime")])
 def test_a_missing_runtime_stops_the_job_with_its_install_command(command, monkeypatch, tmp_path):
     with pytest.raises(OnnxhoneError, match=r"no.such") as raised:
-        build_on(replace(WEB, command=command), monkeypatch, tmp_path, "slim")
+        build_on(replace(NODE, command=command), monkeypatch, tmp_path, "slim")
     assert "npm install onnxruntime-web" in raised.value.hint and not any(tmp_path.iterdir())
 
 

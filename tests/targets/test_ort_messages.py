@@ -24,7 +24,7 @@ def test_real_errors_keep_the_sentence_that_helps(body, message):
     text = "g (float[A,B,C,D] x) => (float[E,F,G,H] y) <int64[4] s = {1,1,2,3}, float[2] w = {1,2}>"
     model = ir.from_proto(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text} {{{body}}}'))
     with pytest.raises(ort.RuntimeFailure) as caught:
-        ort.Session(model).run({"x": np.ones((1, 1, 1, 5), np.float32)})
+        ort.Session(model, ort.OnnxRuntime()).run({"x": np.ones((1, 1, 1, 5), np.float32)})
     assert caught.value.cause.startswith(f"ONNX Runtime cannot {message}") and "::" not in caught.value.cause
 
 
@@ -57,5 +57,5 @@ def test_a_provider_that_falls_back_to_the_cpu_stops_the_job(monkeypatch, capfd)
     )
     monkeypatch.setattr(onnxruntime, "InferenceSession", falling_back)
     with pytest.raises(OnnxhoneError, match=r"cannot start CUDAExecutionProvider: libcudnn\.so is missing\n"):
-        ort.configured(ort.Setup(["cuda"]))
+        ort.OnnxRuntime(["cuda"])
     assert capfd.readouterr().err == ""

@@ -10,14 +10,13 @@ from onnxhone.arguments import Texts
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.load import Source
 from onnxhone.model.io.save import check_writable
-from onnxhone.options import DEFAULT_VARIANTS, FilePath, Options, variant_names
+from onnxhone.options import Data, FilePath, Options
 from onnxhone.pipeline.job import Job
-from onnxhone.pipeline.original import runtime_for
 from onnxhone.pipeline.outputs.claims import Claim, owner_name
 from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.pipeline.results import BuildResult
+from onnxhone.precision.variants import DEFAULT_VARIANTS, find_variants
 from onnxhone.report.files import write_reports
-from onnxhone.samples.dataset import Data
 from onnxhone.zoo.recipe import is_recipe
 from onnxhone.zoo.records import ZooResult
 
@@ -26,23 +25,21 @@ def build_model(
     model: Source, output: FilePath | None = None, variants: Texts | None = None, **options: Any
 ) -> BuildResult:
     chosen, folder = Options.of(options), Path("out" if output is None else output)
-    names = variant_names(DEFAULT_VARIANTS if variants is None else variants)
+    wanted = find_variants(DEFAULT_VARIANTS if variants is None else variants)
     if not chosen.check:
         raise OnnxhoneError("build always checks its variants", "use convert to skip the check")
     check_writable(folder)
-    with runtime_for(chosen):
-        job = Job(model, chosen)
-        stem, shelf = job.original.stem, Shelf(folder)
-        outputs = {name: folder / f"{stem}.{name}.onnx" for name in names}
-        owner = owner_name(model, job.original.as_loaded, folder)
-        claim = Claim(folder, stem, owner)
-        with claim.held():
-            claim.refuse_if_taken()
-            for name, path in outputs.items():
-                job.refuse_impossible(name, path)
-            claim.shelve_earlier(shelf, is_judged=bool(job.original.dataset.held_out))
-            result = replace(job.summary([job.make(name, path, shelf) for name, path in outputs.items()]), source=owner)
-            write_reports(result, folder / stem)
+    job = Job(model, chosen)
+    stem, shelf, owner = job.subject.stem, Shelf(folder), owner_name(model, job.subject.as_loaded, folder)
+    outputs = [(variant, folder / f"{stem}.{variant.name}.onnx") for variant in wanted]
+    claim = Claim(folder, stem, owner)
+    with claim.held():
+        claim.refuse_if_taken()
+        for variant, path in outputs:
+            job.refuse_impossible(variant, path)
+        claim.shelve_earlier(shelf, is_judged=bool(job.subject.dataset.held_out))
+        result = replace(job.summary([job.make(variant, path, shelf) for variant, path in outputs]), source=owner)
+        write_reports(result, folder / stem)
     return result
 
 

@@ -5,10 +5,11 @@ from typing import Any
 from onnxhone import progress
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.load import Source
-from onnxhone.options import Options
+from onnxhone.options import Data, Options
 from onnxhone.pipeline.comparison import CompareResult, Other
-from onnxhone.pipeline.original import Original, runtime_for
-from onnxhone.samples.dataset import Data
+from onnxhone.pipeline.judge import Judge
+from onnxhone.pipeline.subject import Subject
+from onnxhone.targets.table import targets_of
 
 
 def compare(
@@ -21,11 +22,12 @@ def compare(
     if not others:
         raise OnnxhoneError("there is nothing to compare the original with", "give one or more models after it")
     chosen = Options.of({"data": data, **options})
-    with runtime_for(chosen):
-        candidates = [Other(source, number) for number, source in enumerate(others, 1)]
-        judge, comparisons = Original(original, chosen, calibrating=False), []
-        for other in candidates:
-            progress.say(f"comparing {other.name}")
-            comparisons.append(other.against(judge, layers))
+    targets = targets_of(chosen)
+    candidates = [Other(source, number) for number, source in enumerate(others, 1)]
+    subject = Subject(original, chosen, targets[0].ort, calibrating=False)
+    judge, comparisons = Judge(subject), []
+    for other in candidates:
+        progress.say(f"comparing {other.name}")
+        comparisons.append(other.against(judge, targets, layers))
     description, samples = judge.dataset.description, len(judge.dataset.held_out)
-    return CompareResult(judge.name, judge.size_bytes, chosen.min_agreement, description, samples, comparisons)
+    return CompareResult(subject.name, subject.size_bytes, chosen.min_agreement, description, samples, comparisons)

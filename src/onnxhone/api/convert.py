@@ -7,29 +7,27 @@ from typing import Any
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.load import Source
 from onnxhone.model.io.save import check_writable
-from onnxhone.options import FilePath, Options, variant_names
+from onnxhone.options import Data, FilePath, Options
 from onnxhone.pipeline.job import Job
-from onnxhone.pipeline.original import runtime_for
 from onnxhone.pipeline.outputs.destination import is_same_file
 from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.pipeline.results import BuildResult, VariantResult
 from onnxhone.pipeline.watching import Reads, watching
-from onnxhone.samples.dataset import Data
+from onnxhone.precision.variants import find_variants
 
 
 def convert_job(model: Source, output: FilePath, to: str, options: Options) -> BuildResult:
-    variants = variant_names(to)
+    variants = find_variants(to)
     if len(variants) > 1:
         raise OnnxhoneError("convert writes one variant", "use build for several")
     path, reads = Path(output), Reads()
     check_writable(path.parent)
-    with runtime_for(options):
-        with watching(reads) if path.exists() else nullcontext():
-            job, shelf = Job(model, options), Shelf(path.parent)
-        job.refuse_impossible(variants[0], path)
-        if any(is_same_file(file, path) for file in reads.files | reads.suspected):
-            shelf.keep(path, "what the data script reads")
-        return job.summary([job.make(variants[0], path, shelf)])
+    with watching(reads) if path.exists() else nullcontext():
+        job, shelf = Job(model, options), Shelf(path.parent)
+    job.refuse_impossible(variants[0], path)
+    if any(is_same_file(file, path) for file in reads.files | reads.suspected):
+        shelf.keep(path, "what the data script reads")
+    return job.summary([job.make(variants[0], path, shelf)])
 
 
 def convert(

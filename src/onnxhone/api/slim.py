@@ -31,6 +31,7 @@ from onnxhone.simplify import CheckFailed, Stats, simplify, simplify_checked
 from onnxhone.simplify.skipping import resolve
 from onnxhone.simplify.surgery import forget_shapes, reshape_and_cut
 from onnxhone.targets.loading import load_fault
+from onnxhone.targets.ort import OnnxRuntime
 
 Destination = str | os.PathLike[str]
 CheckInputs = Texts | Mapping[str, Array | Sequence[int] | str]
@@ -67,7 +68,7 @@ class Slimmed:
 
     def save(self, output: Destination, external_data: bool) -> int:
         """Returns the size in bytes."""
-        if not self.is_proven and (fault := load_fault(self.model, lambda: load(self.source))):
+        if not self.is_proven and (fault := load_fault(self.model, lambda: load(self.source), OnnxRuntime())):
             raise CheckFailed(f"{output} was not written. {fault}", "try it without --dtype, --opset or new shapes")
         path, lossless = Path(output), self.is_proven and self.keeps_interface
         with Draft(path) as draft:
@@ -119,10 +120,12 @@ def _reshape_interface(model: ir.Model, options: Keywords) -> bool:
 def _retyped(model: ir.Model, dtype: ir.DataType) -> ir.Model:
     """Inputs and outputs included, with no samples to go by."""
     from onnxhone.precision import planner, retype
+    from onnxhone.precision.planning import Request
+    from onnxhone.precision.variants import VARIANTS
 
     model = retype.widened(model) if retype.needs_widening(model) else model.clone()
     if dtype == ir.DataType.FLOAT16:
-        model = planner.quantize(model, planner.Request("fp16")).model
+        model = planner.quantize(model, Request(VARIANTS["fp16"])).model
     retype.convert_interface(model, dtype)
     return model
 

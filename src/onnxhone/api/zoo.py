@@ -9,7 +9,6 @@ from onnxhone.errors import OnnxhoneError
 from onnxhone.zoo.entries import selected
 from onnxhone.zoo.recipe import read_recipe
 from onnxhone.zoo.records import ZooResult
-from onnxhone.zoo.report import write_variant_reports
 from onnxhone.zoo.run import Zoo
 
 
@@ -30,5 +29,5 @@ def build_zoo(
     read = read_recipe(Path(recipe), None if output is None else Path(output), overrides)
     zoo = Zoo(read, selected(read.entries, listed(only)))
     if not dry_run:
-        zoo.build(write_variant_reports, jobs or 1, scheduler)
+        zoo.build(jobs or 1, scheduler)
     return zoo.result

@@ -2,9 +2,9 @@
 
 import argparse
 
-from onnxhone.cli.collector import without_collection
 from onnxhone.cli.flags import declare_options, given_options
 from onnxhone.cli.outcome import COULD_NOT_RUN, FAILED_CHECK, show
+from onnxhone.cli.startup import without_collection
 from onnxhone.errors import OnnxhoneError
 
 _FOR_RECIPES = ("jobs", "scheduler", "only", "dry_run")

@@ -2,9 +2,9 @@
 
 import argparse
 
-from onnxhone.cli.collector import without_collection
 from onnxhone.cli.flags import declare_options, given_options
 from onnxhone.cli.outcome import FAILED_CHECK
+from onnxhone.cli.startup import without_collection
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

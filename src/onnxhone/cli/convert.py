@@ -2,20 +2,17 @@
 
 import argparse
 
-from onnxhone.cli.collector import without_collection
 from onnxhone.cli.flags import declare_options, given_options
 from onnxhone.cli.outcome import show
+from onnxhone.cli.startup import without_collection
+from onnxhone.options import Options
+from onnxhone.precision.variants import VARIANTS
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="an .onnx file, or hf://OWNER/REPO[@REV]/FILE")
     parser.add_argument("output", help="the file to write")
-    parser.add_argument(
-        "--to",
-        default="int8",
-        metavar="VARIANT",
-        help="int8 (the default), int8-static, int8-dynamic, int8-weights, int4-weights, fp16, fp32 or slim",
-    )
+    parser.add_argument("--to", default="int8", metavar="VARIANT", help=f"one of {', '.join(VARIANTS)} (int8)")
     parser.add_argument("--no-check", action="store_false", dest="check", help="skip the verdict")
     declare_options(parser)
 
@@ -23,7 +20,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with without_collection():
         from onnxhone.api.convert import convert_job
-        from onnxhone.options import Options
 
     options = Options(**given_options(arguments), check=arguments.check)
     return show(convert_job(arguments.model, arguments.output, arguments.to, options), arguments)

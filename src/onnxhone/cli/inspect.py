@@ -2,7 +2,7 @@
 
 import argparse
 
-from onnxhone.cli.collector import without_collection
+from onnxhone.cli.startup import without_collection
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

@@ -5,8 +5,8 @@ import sys
 import time
 from pathlib import Path
 
-from onnxhone.cli.collector import without_collection
 from onnxhone.cli.outcome import FAILED_CHECK
+from onnxhone.cli.startup import without_collection
 from onnxhone.errors import OnnxhoneError
 from onnxhone.report.figures import printable
 

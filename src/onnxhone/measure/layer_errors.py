@@ -15,12 +15,12 @@ import onnx_ir as ir
 
 from onnxhone import progress
 from onnxhone.measure.differences import relative_error
-from onnxhone.model.builder import Names
-from onnxhone.model.graph import attribute, is_op, name_of, producer
+from onnxhone.model.builder import Names, expose
+from onnxhone.model.graph import attribute, is_op, name_of, producer, reachable
 from onnxhone.model.shapes import infer_shapes
 from onnxhone.model.tensors import Array
 from onnxhone.samples.feeds import Feed
-from onnxhone.targets.ort import Session
+from onnxhone.targets.ort import OnnxRuntime, Session
 
 Tensors = dict[str, Array]
 Errors = dict[str, float]
@@ -77,7 +77,9 @@ def _as_read(value: ir.Value) -> ir.Value:
     return rounded
 
 
-def _watching(model: ir.Model, watched: dict[str, str], replaced: Collection[str] = ()) -> Callable[..., Tensors]:
+def _watching(
+    model: ir.Model, ort: OnnxRuntime, watched: dict[str, str], replaced: Collection[str] = ()
+) -> Callable[..., Tensors]:
     """A function from a feed to the watched tensors, by their keys.
 
     Readers of the `replaced` tensors read, in their place, those that the function gets as its second argument.
@@ -90,14 +92,14 @@ def _watching(model: ir.Model, watched: dict[str, str], replaced: Collection[str
         graph.inputs.append(stand_in)
         for node, slot in values[name].uses():
             node.replace_input_with(slot, stand_in)
-    graph.outputs.extend(values[name] for name in dict.fromkeys(watched.values()) if not values[name].is_graph_output())
-    session = Session(model)
+    exposed = expose(graph, names, (values[name] for name in watched.values()))
+    session = Session(model, ort)
     types = {name_of(value): value.dtype.numpy() for value in graph.inputs if value.dtype and _is_float(value)}
 
     def run(feed: Feed, given: Tensors | None = None) -> Tensors:
         feed = feed | {name_of(stand_ins[name]): array for name, array in (given or {}).items() if name in stand_ins}
         typed = {name: array.astype(types.get(name, array.dtype), copy=False) for name, array in feed.items()}
-        return dict(zip(watched, session.run(typed, list(watched.values())), strict=True))
+        return dict(zip(watched, session.run(typed, exposed), strict=True))
 
     return run
 
@@ -127,20 +129,20 @@ def _error(value: ir.Value, expected: Tensors, got: Array) -> tuple[float, str]:
 
 
 class _Pairing:
-    def __init__(self, original: ir.Model, other: ir.Model, feeds: Sequence[Feed]) -> None:
-        self.original, other, self.feeds = original.clone(), other.clone(), feeds
+    def __init__(self, original: ir.Model, other: ir.Model, feeds: Sequence[Feed], ort: OnnxRuntime) -> None:
+        self.original, other, self.feeds, self.ort = original.clone(), other.clone(), feeds, ort
         infer_shapes(self.original)
         infer_shapes(other)
         self.values, theirs = _float_results(self.original), _float_results(other)
         self.counterparts = {name: name_of(_as_read(theirs[name])) for name in self.values if name in theirs}
-        self.run_other = _watching(other, self.counterparts)
+        self.run_other = _watching(other, ort, self.counterparts)
 
     def errors(self, names: Collection[str], isolated: bool) -> tuple[Errors, dict[str, str]]:
         """Means over the feeds, and remarks. Tensors whose shapes differ are mere namesakes, and are left out."""
         if not names:
             return {}, {}
         watched = {each: each for name in names for each in (name, *_operands(self.values[name]))}
-        run = _watching(self.original, watched, names if isolated else ())
+        run = _watching(self.original, self.ort, watched, names if isolated else ())
         found: dict[str, list[tuple[float, str]]] = defaultdict(list)
         for feed in progress.track(self.feeds, "Isolating each layer" if isolated else "Comparing layers"):
             got = self.run_other(feed)
@@ -156,14 +158,12 @@ class _Pairing:
 
 def _far_upstream(start: ir.Value, accumulated: Errors, far: float) -> list[str]:
     """The unbroken run of paired tensors before this one whose errors are above `far`."""
-    pending, seen = [start], {start}
-    for value in pending:
-        source = value.producer()
-        for operand in source.inputs if source else ():
-            if operand is not None and operand not in seen and accumulated.get(name_of(operand), math.inf) > far:
-                seen.add(operand)
-                pending.append(operand)
-    return [name_of(value) for value in pending[1:] if name_of(value) in accumulated]
+
+    def operands(value: ir.Value) -> list[ir.Value]:
+        read = source.inputs if (source := value.producer()) else ()
+        return [each for each in read if each is not None and accumulated.get(name_of(each), math.inf) > far]
+
+    return [name_of(value) for value in reachable([start], operands)[1:] if name_of(value) in accumulated]
 
 
 def _rescaled(values: dict[str, ir.Value], own: Errors, accumulated: Errors) -> set[str]:
@@ -189,8 +189,8 @@ def _surviving(graph: ir.Graph, accumulated: Errors) -> Errors:
     return left
 
 
-def layer_errors(original: ir.Model, other: ir.Model, feeds: Sequence[Feed]) -> LayerErrors:
-    pairing = _Pairing(original, other, feeds)
+def layer_errors(original: ir.Model, other: ir.Model, feeds: Sequence[Feed], ort: OnnxRuntime) -> LayerErrors:
+    pairing = _Pairing(original, other, feeds, ort)
     accumulated, _ = pairing.errors(pairing.counterparts, isolated=False)
     own, notes = pairing.errors(accumulated, isolated=True)
     while rescaled := _rescaled(pairing.values, own, accumulated):

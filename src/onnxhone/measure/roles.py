@@ -14,7 +14,7 @@ from onnxhone.measure.hints import Hints
 from onnxhone.measure.tally import ALL_LOST, NOTHING, Tally
 from onnxhone.measure.tasks import SINGLE_OUTPUT, TASKS
 from onnxhone.measure.tasks.classify import Classify
-from onnxhone.measure.tasks.custom import Custom, Metric
+from onnxhone.measure.tasks.custom import Custom
 from onnxhone.measure.tasks.detect import find_detector
 from onnxhone.measure.tasks.labels import Labels, Pick
 from onnxhone.measure.tasks.meanings import hidden_meanings
@@ -23,9 +23,9 @@ from onnxhone.measure.tasks.reading import Example, ReadFeed, Reading
 from onnxhone.measure.tasks.tensor import Tensor, concatenated_parts
 from onnxhone.model.graph import name_of, required_inputs
 from onnxhone.model.tensors import Array
+from onnxhone.options import TaskChoice
 from onnxhone.samples.inputs import inputs_of
 
-TaskChoice = str | Sequence[str] | Mapping[str, str] | Metric | None
 Arrays = Sequence[Array]
 Examples = Sequence[Example[Arrays]]
 

@@ -12,14 +12,14 @@ from onnxhone.measure.parallel import in_parallel
 from onnxhone.measure.reference import answer
 from onnxhone.measure.roles import Role
 from onnxhone.model.arithmetic import steps
-from onnxhone.model.builder import Builder, Names
-from onnxhone.model.graph import all_nodes, name_of, weight_bytes
+from onnxhone.model.builder import Builder, Names, expose
+from onnxhone.model.graph import all_nodes, weight_bytes
 from onnxhone.model.operands import Unproven
 from onnxhone.model.shapes.inference import Inference, infer_shapes
 from onnxhone.model.tensors import Array
-from onnxhone.samples.feeds import Extent, Feed, Run, Sample
+from onnxhone.samples.feeds import Extent, Feed, Run, Sample, with_input_shapes
 from onnxhone.samples.rare import Traits
-from onnxhone.targets.ort import Session
+from onnxhone.targets.ort import OnnxRuntime, Session
 
 _STEPS_A_WEIGHT_BYTE = 2  # Reading a weight takes time, however few rows it meets.
 _STEPS_AN_INPUT_BYTE = 500  # Decoding a sample, and keeping it on disk.
@@ -27,9 +27,7 @@ _STEPS_AN_INPUT_BYTE = 500  # Decoding a sample, and keeping it on disk.
 
 def work_of(model: ir.Model, feed: Feed) -> int:
     """About how many multiply-adds a sample is worth. Counted, not timed, so that draws repeat."""
-    sized = model.clone()
-    for value in (value for value in sized.graph.inputs if name_of(value) in feed):
-        value.shape = ir.Shape(feed[name_of(value)].shape)
+    sized = with_input_shapes(model, feed)
     inference = Inference(sized)
     inference.graph(sized.graph)
     work = _STEPS_A_WEIGHT_BYTE * weight_bytes(model.graph) + _STEPS_AN_INPUT_BYTE * sum(
@@ -62,7 +60,7 @@ class Reach(NamedTuple):
     usual: float  # and the largest on the other samples.
 
 
-def reaches(model: ir.Model, sample: Sample, others: Sequence[Sample]) -> list[Reach]:
+def reaches(model: ir.Model, ort: OnnxRuntime, sample: Sample, others: Sequence[Sample]) -> list[Reach]:
     """For each float tensor of the model, in its order."""
     probe = model.clone()
     infer_shapes(probe)
@@ -71,10 +69,7 @@ def reaches(model: ir.Model, sample: Sample, others: Sequence[Sample]) -> list[R
     results = [(name, value) for name, value in results if value.type == ir.TensorType(ir.DataType.FLOAT)]
     build = Builder(graph, Names(graph))
     largest = [build.op("ReduceMax", build.op("Abs", value), keepdims=0) for _, value in results]
-    for value in largest:
-        value.type = ir.TensorType(ir.DataType.FLOAT)
-    graph.outputs.extend(largest)
-    session, names = Session(probe, threads=1), list(map(name_of, largest))
+    names, session = expose(graph, build.names, largest), Session(probe, ort, threads=1)
     rows = np.nan_to_num(list(in_parallel(lambda each: session.run(each.read(), names), [sample, *others])), posinf=0)
     usual = rows[1:].max(0, initial=0)
     return [Reach(name, float(own), float(most)) for (name, _), own, most in zip(results, rows[0], usual, strict=True)]

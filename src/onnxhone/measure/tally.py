@@ -35,7 +35,7 @@ class Tally(NamedTuple):
     total: float
     error: float  # A smooth, squared error, which adds up over independent causes and which searches can follow.
     weight: float  # error / weight is about the share of the agreement that such a change costs.
-    stake: float = 0.0  # Where answers flip: the share of one answer that a change this large could cost.
+    flip_risk: float = 0.0  # Where answers flip: the share of one answer that a change this large could cost.
     parts: Parts | None = None
     fault: str = ""  # What the variant gives, if no other sample can make up for it.
 
@@ -79,15 +79,15 @@ def standard_error(tallies: Sequence[Tally]) -> float:
 
 def summarize(tallies: Sequence[Tally], z: float = Z) -> Agreement | None:
     """None where the samples gave no answers to compare."""
-    agreeing, total, _, _, stakes = _columns(tallies)
+    agreeing, total, _, _, risks = _columns(tallies)
     if not total.sum():
         return None
     count, value = int(np.count_nonzero(total)), float(np.clip(agreeing.sum() / total.sum(), 0, 1))
     reach = z * (1 + 1.25 / max(count - 1, 1)) * standard_error(tallies)  # Close to Student's t.
     low, high = value - reach, value + reach
-    if stake := float(stakes.max()):
+    if flip_risk := float(risks.max()):
         # Flips are rare events: that none was seen does not make the variance zero.
-        flips_low, flips_high = wilson(value, float(total.sum()) / stake, z)
+        flips_low, flips_high = wilson(value, float(total.sum()) / flip_risk, z)
         low, high = min(low, flips_low), max(high, flips_high)
     if count < FEWEST_SAMPLES and value < 1:
         low, high = min(low, 1 - 4 * (1 - value)), max(high, 1 - (1 - value) / 4)

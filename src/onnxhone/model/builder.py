@@ -1,13 +1,13 @@
 """Adding nodes and constants to a graph, under names that are unique in the whole model."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxhone.model.graph import all_graphs, all_nodes, all_values, origins, set_origins
+from onnxhone.model.graph import all_graphs, all_nodes, all_values, name_of, origins, set_origins
 from onnxhone.model.operands import Unproven
 from onnxhone.model.tensors import Array, store
 
@@ -43,6 +43,15 @@ def make_names_unique(graph: ir.Graph) -> None:
         if value.name in seen:
             value.name = names.fresh(value.name or "")
         seen.add(value.name)
+
+
+def expose(graph: ir.Graph, names: Names, values: Iterable[ir.Value]) -> list[str]:
+    """Add an output for each value, and return their names. The values keep theirs, and their readers."""
+    start, build = len(graph.outputs), Builder(graph, names)
+    for value in values:
+        graph.outputs.append(build.op("Identity", value))
+        graph.outputs[-1].type = value.type
+    return [name_of(value) for value in graph.outputs[start:]]
 
 
 class Builder:

@@ -1,7 +1,7 @@
 """Questions about a graph that every layer asks."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 
@@ -9,6 +9,7 @@ from onnxhone.model.tensors import Array
 
 RUNTIME_DOMAIN = "com.microsoft"  # ONNX Runtime's own operators.
 
+T = TypeVar("T")
 _ORIGINS = "origins"
 _BODIES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
@@ -37,6 +38,22 @@ def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
         yield from scope.inputs
         yield from (value for value in scope.initializers.values() if not value.is_graph_input())
         yield from (value for node in scope for value in node.outputs if value.name)
+
+
+def reachable(starts: Iterable[T], step: Callable[[T], Iterable[T]]) -> list[T]:
+    """The starts and all that the steps lead to, each once, the nearest first."""
+    found = list(seen := dict.fromkeys(starts))
+    for item in found:
+        fresh = dict.fromkeys(other for other in step(item) if other not in seen)
+        seen |= fresh
+        found += fresh
+    return found
+
+
+def upstream(starts: Iterable[ir.Node | None], stop_at: Sequence[str]) -> list[ir.Node]:
+    """The nodes and those that feed them, as far back as these operators."""
+    nodes = (node for node in starts if node is not None)
+    return reachable(nodes, lambda node: () if is_op(node, *stop_at) else node.predecessors())
 
 
 def name_of(value: ir.Value) -> str:

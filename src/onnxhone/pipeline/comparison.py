@@ -15,11 +15,11 @@ from onnxhone.model.io.load import Source, load
 from onnxhone.model.io.save import stored_size
 from onnxhone.model.limits import check_demands
 from onnxhone.pipeline import verdict
-from onnxhone.pipeline.original import Original, targets_of
+from onnxhone.pipeline.judge import Judge
 from onnxhone.pipeline.results import Judged, Measurement, Verdict
 from onnxhone.pipeline.running import adapted
 from onnxhone.targets.ort import RuntimeFailure
-from onnxhone.targets.runtimes import ONNX_RUNTIME
+from onnxhone.targets.target import Target
 
 _LAYER_SAMPLES = 4
 
@@ -79,35 +79,33 @@ class Other:
             self.name = str(source)
             self._stored = self.model if hub.is_on_hub(source) else Path(source)
 
-    def against(self, original: Original, layers: bool) -> Comparison:
-        faults = verdict.faults(self.model, original.contract, original)
-        size = self.size_bytes / original.size_bytes
+    def against(self, judge: Judge, targets: Sequence[Target], layers: bool) -> Comparison:
+        faults = verdict.faults(self.model, judge.subject.contract, judge)
+        size = self.size_bytes / judge.subject.size_bytes
         found = Comparison(self.name, "fail", "; ".join(faults), faults, self.size_bytes, size)
-        if not _lines_up(self.model, original.model):
+        if not _lines_up(self.model, judge.subject.model):
             return replace(found, notes=["it was not run, since its interface does not line up with the original's"])
-        measurements = [
-            verdict.measure(self._stored, self.model, original, each) for each in targets_of(original.options)
-        ]
+        measurements = [verdict.measure(self._stored, self.model, judge, each) for each in targets]
         outcome, reason = verdict.overall(measurements)
         reasons = [*faults, reason] if outcome == "fail" or not faults else faults
         found = replace(
             found, verdict="fail" if faults else outcome, reason="; ".join(reasons), measurements=measurements
         )
         found = replace(found, notes=[note for each in measurements for note in each.notes])
-        return found if measurements[0].milliseconds is None else self._with_errors(found, original, layers)
+        return found if measurements[0].milliseconds is None else self._with_errors(found, judge, targets[0], layers)
 
-    def _with_errors(self, found: Comparison, original: Original, layers: bool) -> Comparison:
-        reference = original.held_out or original.generated
+    def _with_errors(self, found: Comparison, judge: Judge, target: Target, layers: bool) -> Comparison:
+        reference = judge.reference
         assert reference is not None  # The model was timed on it.
-        model, runtime = verdict.truly_half(self.model) or self.model, targets_of(original.options)[0].runtime
-        names = [name_of(value) for value in original.model.graph.outputs]
+        model = verdict.truly_half(self.model) or self.model
+        names = [name_of(value) for value in judge.subject.model.graph.outputs]
         try:
-            with runtime.load(model if runtime is ONNX_RUNTIME else self._stored) as run:
-                errors = output_errors(names, reference, adapted(run, model, original.model))
+            with target.runtime.load(self._stored if target.child else model) as run:
+                errors = output_errors(names, reference, adapted(run, model, judge.subject.model))
             found = replace(found, errors=errors)
             if layers:
                 feeds = [sample.read() for sample in reference.samples[:_LAYER_SAMPLES]]
-                found = replace(found, layers=layer_errors(original.model, model, feeds))
+                found = replace(found, layers=layer_errors(judge.subject.model, model, feeds, target.ort))
         except RuntimeFailure as failure:
             return replace(found, notes=[*found.notes, f"its tensors could not be compared. {failure.cause}"])
         return found

@@ -6,12 +6,9 @@ from pathlib import Path
 from onnxhone.pipeline.results import VariantResult
 from onnxhone.precision.leftovers import Leftover
 from onnxhone.precision.plan import FP32
-from onnxhone.precision.planner import Quantized
+from onnxhone.precision.planning import Quantized
+from onnxhone.precision.variants import VARIANTS
 
-INTEGER_KERNELS = (
-    *("QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger", "MatMulIntegerToFloat"),
-    *("DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulNBits"),
-)
 _SLOWER, _NO_FASTER, _SMALLER = 0.95, 1.03, 0.9
 _NOTABLE_SHARE, _MOST_REASONS = 0.05, 3
 
@@ -34,8 +31,8 @@ def notes_on(result: VariantResult, quantized: Quantized | None, stale: Path | N
         and all(layer.form == FP32 for layer in quantized.plan.layers.values())
     ):
         notes.append("every layer stayed in fp32")
-    elif result.variant == "fp16":
-        notes.append("for size on CPUs, which compute it in fp32, and for speed on GPUs")
+    elif note := VARIANTS[result.variant].note:
+        notes.append(note)
     elif _SLOWER <= (result.speedup or 0) < _NO_FASTER and result.size < _SMALLER:
         notes.append("smaller, but no faster on this CPU")
     if result.speedup is not None and result.speedup < _SLOWER:

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxhone.measure.roles import Role
 from onnxhone.model.tensors import Array
-from onnxhone.pipeline.original import Original
+from onnxhone.pipeline.judge import Judge
 from onnxhone.pipeline.results import Preview
 
 _PREVIEWS = 6
@@ -19,17 +19,15 @@ def confidence(roles: Sequence[Role], outputs: Sequence[Array]) -> str:
         return next(filter(None, (role.reading.confidence(role.answer(outputs), role.names) for role in shown)), "")
 
 
-def previews(original: Original) -> list[Preview]:
-    held_out = original.dataset.held_out
-    reference = (
-        original.held_out if any(sample.picture for sample in held_out) and not original.why_not_runnable else None
-    )
+def previews(judge: Judge) -> list[Preview]:
+    held_out = judge.dataset.held_out
+    reference = judge.held_out if any(sample.picture for sample in held_out) and not judge.subject.run.failure else None
     held_out = reference.samples if reference else held_out
     pictures = [(index, sample.picture) for index, sample in enumerate(held_out) if sample.picture][:_PREVIEWS]
     return [
         Preview(
             held_out[index].label,
-            confidence(original.all_roles, reference.expected(index)) if reference else "",
+            confidence(judge.all_roles, reference.expected(index)) if reference else "",
             picture(),
         )
         for index, picture in pictures

@@ -5,7 +5,7 @@ import shlex
 import numpy as np
 
 from onnxhone.measure.survey import reaches
-from onnxhone.pipeline.original import Original
+from onnxhone.pipeline.subject import Subject
 from onnxhone.samples.feeds import Sample
 from onnxhone.targets.ort import RuntimeFailure
 
@@ -15,13 +15,13 @@ _MASKING = 1e30  # Attention masks hold such numbers on purpose.
 _MOST_PROBED = 64
 
 
-def remedy(original: Original, worst: Sample, is_half: bool) -> str:
+def remedy(subject: Subject, worst: Sample, is_half: bool) -> str:
     """A sentence to follow the reason, or nothing."""
-    calibration = original.dataset.calibration[:_MOST_PROBED]
+    calibration = subject.dataset.calibration[:_MOST_PROBED]
     if not (calibration or is_half):
         return ""
     try:
-        found = [reach for reach in reaches(original.model, worst, calibration) if reach.sample < _MASKING]
+        found = [reach for reach in reaches(subject.model, subject.ort, worst, calibration) if reach.sample < _MASKING]
     except RuntimeFailure:
         return ""
     more = "put samples like it in --data"

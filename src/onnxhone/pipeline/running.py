@@ -9,7 +9,7 @@ from onnxhone import progress
 from onnxhone.model.graph import name_of
 from onnxhone.precision import retype
 from onnxhone.samples.feeds import Feed, Outputs, Run
-from onnxhone.targets.ort import RuntimeFailure, Session, turn_off_optimizations
+from onnxhone.targets.ort import OnnxRuntime, RuntimeFailure, Session
 
 
 def adapted(run: Run, model: ir.Model, original: ir.Model) -> Run:
@@ -36,9 +36,9 @@ def _widened(model: ir.Model) -> ir.Model:
 
 
 class Runner:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, ort: OnnxRuntime) -> None:
         self.model = self._given = model  # What is really run.
-        self.is_unoptimized = self._has_run = False
+        self.ort, self._has_run = ort, False
 
     def _ways(self) -> Iterator[tuple[ir.Model, bool]]:
         yield self._given, True
@@ -51,7 +51,7 @@ class Runner:
         failures = []
         for model, optimize in self._ways():
             try:
-                run = adapted(Session(model, threads=1, optimize=optimize).run, model, self._given)
+                run = adapted(Session(model, self.ort, threads=1, optimize=optimize).run, model, self._given)
                 if feed is not None:
                     run(feed)
             except RuntimeFailure as failure:
@@ -61,8 +61,7 @@ class Runner:
                 progress.say("the original has no CPU kernels in its own types, so its answers are computed in fp32")
             if not optimize:
                 progress.say(f"running everything with the runtime's optimizations off. With them: {failures[0].cause}")
-                turn_off_optimizations()
-            self.model, self.is_unoptimized = model, not optimize
+            self.model, self.ort.optimize = model, self.ort.optimize and optimize
             return run
         return failures[0]
 

@@ -15,15 +15,14 @@ from onnxhone.measure.roles import NON_NUMBERS
 from onnxhone.model.contract import Contract, checker_complaint
 from onnxhone.model.io import hub
 from onnxhone.model.shapes import infer_shapes
-from onnxhone.pipeline.original import Original
+from onnxhone.pipeline.held_out import HeldOutCheck
+from onnxhone.pipeline.judge import Judge
 from onnxhone.pipeline.results import Measurement, Verdict
 from onnxhone.pipeline.running import adapted
-from onnxhone.pipeline.trial import Trial
 from onnxhone.precision.retype import has_half, widened
 from onnxhone.samples.feeds import Feed, Run
 from onnxhone.targets.ort import RuntimeFailure
-from onnxhone.targets.runtimes import ONNX_RUNTIME, Runtime
-from onnxhone.targets.table import Target
+from onnxhone.targets.target import Target
 
 _GROSS_ERROR = 0.25
 _VARIATION_LEEWAY, _VARIATION_FLOOR = 5, 0.05  # So few samples can only show that a shape breaks the variant.
@@ -38,43 +37,41 @@ def truly_half(model: ir.Model) -> ir.Model | None:
     return widened(typed, keep_rounding=True) if has_half(typed) else None
 
 
-def _without_data(run: Run, original: Original, blank: Measurement, exact: bool) -> Measurement:
-    if original.generated is not None:
-        score = original.generated.score(run, original.judging_roles)
+def _without_data(run: Run, judge: Judge, blank: Measurement, exact: bool) -> Measurement:
+    if judge.generated is not None:
+        score = judge.generated.score(run, judge.judging_roles)
         if (fault := next(score.faults(), None)) or score.plain_error > _GROSS_ERROR:
             found = fault.what if fault else "gross errors"
             return replace(blank, verdict="fail", reason=f"it gives {found} on generated inputs; try it with --data")
     reason = (
         "there are no held-out samples; give --data"
-        if original.generated
+        if judge.generated
         else "there is no --data, and the original takes no generated input"
     )
     return replace(blank, verdict="pass" if exact else "unverified", reason="" if exact else reason)
 
 
-def _variation_fault(run: Run, original: Original, where: str) -> str | None:
-    allowed = max(_VARIATION_LEEWAY * (1 - original.options.min_agreement), _VARIATION_FLOOR)
+def _variation_fault(run: Run, judge: Judge, where: str) -> str | None:
+    allowed = max(_VARIATION_LEEWAY * (1 - judge.options.min_agreement), _VARIATION_FLOOR)
     try:
-        score = original.variations[where].score(run, original.judging_roles)
+        score = judge.variations[where].score(run, judge.judging_roles)
     except RuntimeFailure as failure:
         return f"it does not run {where}. {failure.cause}"
     if non_number := next((fault.what for fault in score.faults() if fault.what in NON_NUMBERS), None):
         return f"it gives {non_number} {where}"
-    return (
-        f"its answers differ {where}" if score.plain_error > (allowed if original.held_out else _GROSS_ERROR) else None
-    )
+    return f"its answers differ {where}" if score.plain_error > (allowed if judge.held_out else _GROSS_ERROR) else None
 
 
-def _original_on(runtime: Runtime, original: Original, threads: int, loaded: ExitStack) -> Run | None:
+def _original_on(target: Target, judge: Judge, threads: int, loaded: ExitStack) -> Run | None:
     """None if it does not run there."""
-    if runtime is ONNX_RUNTIME and threads == 1:
-        return original.run
-    location, reference = original.location, original.held_out or original.generated
-    model = original.run.model
-    is_as_stored = model is original.as_loaded and runtime is not ONNX_RUNTIME and not hub.is_on_hub(location or "")
+    subject, reference = judge.subject, judge.reference
+    if not target.child and threads == 1:
+        return subject.run
+    model, location = subject.run.model, subject.location
+    is_as_stored = target.child and model is subject.as_loaded and location and not hub.is_on_hub(location)
     try:
-        stored = Path(location) if is_as_stored and location is not None else model
-        run = adapted(loaded.enter_context(runtime.load(stored, threads)), model, original.model)
+        stored = Path(location) if is_as_stored and location else model
+        run = adapted(loaded.enter_context(target.runtime.load(stored, threads)), model, subject.model)
         if reference is not None:
             run(typical_feed(reference))
     except RuntimeFailure:
@@ -83,27 +80,27 @@ def _original_on(runtime: Runtime, original: Original, threads: int, loaded: Exi
 
 
 def _run_on(
-    target: Target, path: Path | ir.Model, model: ir.Model, original: Original, blank: Measurement, exact: bool
+    target: Target, path: Path | ir.Model, model: ir.Model, judge: Judge, blank: Measurement, exact: bool
 ) -> Measurement:
-    runtime, threads, native = target.runtime, original.options.threads, target.runtime is ONNX_RUNTIME
-    reference = original.held_out or original.generated
+    runtime, threads, native = target.runtime, judge.options.threads, not target.child
+    reference = judge.reference
     with ExitStack() as loaded:
 
         def start(stored: Path | ir.Model, threads: int = 1) -> Run:
-            return adapted(loaded.enter_context(runtime.load(stored, threads)), model, original.model)
+            return adapted(loaded.enter_context(runtime.load(stored, threads)), model, judge.subject.model)
 
         as_written = start(path)
         rounded = truly_half(model) if native and not exact else None
         run = as_written if rounded is None else start(rounded)
         with np.errstate(all="ignore"):
-            if original.held_out is None:
-                found = _without_data(run, original, blank, exact)
+            if judge.held_out is None:
+                found = _without_data(run, judge, blank, exact)
             else:
-                found = Trial(run, original, exact).measurement(blank, is_half=not exact and has_half(model))
-        base = _original_on(runtime, original, threads, loaded)
-        for where, each in product(original.variations, dict.fromkeys((run, as_written))):
-            if found.verdict != "fail" and (fault := _variation_fault(each, original, where)):
-                if native or (base is not None and not _variation_fault(base, original, where)):
+                found = HeldOutCheck(run, judge, exact).measurement(blank, is_half=not exact and has_half(model))
+        base = _original_on(target, judge, threads, loaded)
+        for where, each in product(judge.variations, dict.fromkeys((run, as_written))):
+            if found.verdict != "fail" and (fault := _variation_fault(each, judge, where)):
+                if native or (base is not None and not _variation_fault(base, judge, where)):
                     found = replace(found, verdict="fail", reason=fault)
                 else:
                     note = f"on {runtime.title}, neither it nor the original works {where}"
@@ -118,34 +115,34 @@ def _run_on(
     return replace(found, speedup=speedup, milliseconds=latency.milliseconds, timing_noise=latency.noise)
 
 
-def measure(
-    path: Path | ir.Model, model: ir.Model, original: Original, target: Target, exact: bool = False
-) -> Measurement:
+def measure(path: Path | ir.Model, model: ir.Model, judge: Judge, target: Target, exact: bool = False) -> Measurement:
     """`model` is what the file holds. An `exact` one has been shown to give the original's values already."""
-    absent = [f"not run on {target.needs}"] if target.needs and not target.is_here() else []
+    absent = [f"not run on {target.absent_hardware}"] if target.absent_hardware else []
     blank = Measurement(target.name, target.runtime.name, "unverified", notes=absent)
     if not target.is_timed:  # Its rules are all that we have of it.
         findings = target.rules.findings(model)
         if grave := [str(finding) for finding in findings if finding.effect != "slow"]:
-            return replace(blank, verdict="fail", reason=f"it breaks {target.needs}'s rules. {'; '.join(grave)}")
-        blank = replace(blank, notes=[*absent, *(f"on {target.needs}, {finding}" for finding in findings)])
-    if original.why_not_runnable:
-        return replace(blank, reason=f"the original does not run here. {original.why_not_runnable}")
+            return replace(
+                blank, verdict="fail", reason=f"it breaks {target.absent_hardware}'s rules. {'; '.join(grave)}"
+            )
+        blank = replace(blank, notes=[*absent, *(f"on {target.absent_hardware}, {finding}" for finding in findings)])
+    if judge.subject.run.failure:
+        return replace(blank, reason=f"the original does not run here. {judge.subject.run.failure}")
     try:
-        found = _run_on(target, path, model, original, blank, exact)
-        unoptimized = original.run.is_unoptimized and target.runtime is ONNX_RUNTIME
+        found = _run_on(target, path, model, judge, blank, exact)
+        unoptimized = not (target.ort.optimize or target.child)
         return replace(found, notes=[*found.notes, *[_UNOPTIMIZED] * unoptimized])
     except RuntimeFailure as failure:
         with ExitStack() as loaded:
-            alike = _original_on(target.runtime, original, 1, loaded) is None
+            alike = _original_on(target, judge, 1, loaded) is None
         notes = [f"the original does not run on {target.runtime.title} either"] * alike
         return replace(blank, verdict="fail", reason=failure.cause, notes=[*blank.notes, *notes])
 
 
-def faults(model: ir.Model, contract: Contract, original: Original) -> list[str]:
+def faults(model: ir.Model, contract: Contract, judge: Judge) -> list[str]:
     """What is wrong with the model before it is even run."""
     found = contract.breaks(model)
-    if (complaint := checker_complaint(model)) and original.passes_checker:
+    if (complaint := checker_complaint(model)) and judge.subject.passes_checker:
         found.append(f"the ONNX checker rejects it: {complaint}")
     return found
 

@@ -11,6 +11,7 @@ from onnxhone.precision.emit.half import stores_in_half
 from onnxhone.precision.graph.layers import Layer, key_of
 from onnxhone.precision.graph.regions import data_readers
 from onnxhone.precision.plan import FP16, FP16_WEIGHTS, LayerPlan, Plan
+from onnxhone.precision.variants import VARIANTS
 
 _LONG_LIST = 64  # A shorter list in an attribute is a setting.
 _LISTS = (ir.AttributeType.FLOATS, ir.AttributeType.INTS)
@@ -77,7 +78,7 @@ def _weights(
 
 def leftovers(model: ir.Model, layers: Mapping[str, Layer], plan: Plan) -> list[Leftover]:
     """What stays wider than 16 bits for fp16, or than 8 for the other variants. The largest share comes first."""
-    weights = sorted(_weights(model, layers, plan, 16 if plan.variant == "fp16" else 8), key=lambda found: -found[1])
+    weights = sorted(_weights(model, layers, plan, max(VARIANTS[plan.variant].bits, 8)), key=lambda found: -found[1])
     total, sizes, names = sum(size for _, size, _ in weights), Counter[str](), dict[str, list[str]]()
     for name, size, reason in weights:
         if reason and size:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError, unknown_name
 from onnxhone.model.graph import all_nodes, attribute, constant_tensor, is_op
+from onnxhone.options import Options, PlanOptions, check_block
 
 FORMAT_VERSION = 2
 
@@ -24,13 +25,6 @@ _FORMS = {
     "int8-static": (8, 1.0),
     "int4-weights": (4, 12.0),
 }
-_CHOICES = {
-    "activation_type": ("uint8", "int8"),
-    "weight_type": ("int8", "uint8"),
-    "format": ("qdq", "qoperator"),
-    "calibration": ("minmax", "percentile", "mse"),
-    "io_types": ("keep", "fp16", "fp32"),
-}
 
 
 @dataclass(frozen=True)
@@ -40,14 +34,13 @@ class Form:
     name: str
     block: int = 0  # Weights that share a scale; 0 for a whole channel.
     packed: bool = False  # The runtime multiplies by the stored weights directly.
-    smooth: bool = False  # Large input channels are scaled down, and their weights up.
+    smooth: bool = False  # SmoothQuant: large input channels are scaled down, and their weights up.
     per_token: bool = False  # Each row of the input has its own scale.
 
     def __post_init__(self) -> None:
         if self.name not in _FORMS:
             raise unknown_name("form", self.name, _FORMS)
-        if self.block and (self.block < 16 or self.block > 256 or self.block & (self.block - 1)):
-            raise OnnxhoneError(f"a block of {self.block} weights is not possible", "use 16, 32, 64, 128, 256 or 0")
+        check_block(self.block)
 
     @property
     def bits(self) -> int:
@@ -77,24 +70,19 @@ INT8_WEIGHTS, DYNAMIC, STATIC = Form("int8-weights"), Form("int8-dynamic"), Form
 Forms = Mapping[str, Form]
 
 
-@dataclass(frozen=True)
-class Settings:
+@dataclass(frozen=True, kw_only=True)
+class Settings(PlanOptions):
     """What applies to all layers alike."""
 
-    activation_type: str = "uint8"
-    weight_type: str = "int8"
-    per_channel: bool = True
-    format: str = "qdq"
     calibration: str = "minmax"
-    io_types: str = "keep"
-    balance: bool = True  # Even out the channels' ranges beforehand, where neighbouring weights can absorb that.
-    compensation_span: int = 768  # How many of a channel's weights make up for each other's rounding.
+    balance: bool = True  # Cross-layer equalization, where neighbouring weights can absorb it.
+    compensation_span: int = 768  # GPTQ's: how many of a channel's weights make up for each other's rounding.
     fuse_learned: bool = True  # Put the layers of a quantization-aware export on integer kernels.
 
-    def __post_init__(self) -> None:
-        for option, choices in _CHOICES.items():
-            if getattr(self, option) not in choices:
-                raise unknown_name(option.replace("_", " "), getattr(self, option), choices)
+    def under(self, options: Options) -> "Settings":
+        """With what the user has changed."""
+        given = {member.name: getattr(options, member.name) for member in fields(PlanOptions)}
+        return replace(self, **{name: value for name, value in given.items() if value != getattr(Options, name)})
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.graph import all_nodes, is_op
+from onnxhone.model.operators import LINEAR, RECURRENT
 from onnxhone.precision.graph.layers import find_layers, key_of
 from onnxhone.precision.plan import FORMAT_VERSION, Plan, graph_hash
 
 # Every layer of these types is listed in a plan of version 1.
-_FIRST_LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN")
+_FIRST_LAYERS = (*LINEAR, *RECURRENT)
 _SAME_MODEL = "use the model and the options that it was made with"
 
 

@@ -8,12 +8,12 @@ import onnx_ir as ir
 from onnxhone.model.builder import Builder, Names
 from onnxhone.model.graph import all_nodes, all_values, attribute, is_op, name_of, producer, required_inputs
 from onnxhone.model.io.skeleton import map_tensors
+from onnxhone.model.operators import HEAVY
 from onnxhone.model.opsets import inline_functions
 from onnxhone.model.shapes import infer_shapes
 from onnxhone.model.tensors import Array, store
 from onnxhone.precision.emit.editing import prune, set_operand, take_over
 from onnxhone.precision.emit.half import FLOAT, HALF
-from onnxhone.precision.graph.half_safety import HEAVY
 from onnxhone.simplify.constants import lift_constants
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "stash_type")

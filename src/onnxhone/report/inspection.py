@@ -14,7 +14,7 @@ from onnxhone.report.figures import brief, byte_size, magnitude, versioned_json
 from onnxhone.report.summary import Summary, side_by_side, type_text
 from onnxhone.report.tables import Row, table
 from onnxhone.targets.rules import Finding
-from onnxhone.targets.table import Target
+from onnxhone.targets.target import Target
 
 _LONGEST_VALUE = 60
 

@@ -13,15 +13,14 @@ import onnx_ir as ir
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io import hub
 from onnxhone.model.tensors import Array
+from onnxhone.options import Data, Options
 from onnxhone.progress import say, track
 from onnxhone.samples.feeder import Feeder
 from onnxhone.samples.feeds import Dataset, Extent, Feed, Reserve, Sample
 from onnxhone.samples.pool import count, some
 from onnxhone.samples.rare import Surveyor, Traits, pick_rare, woven
-from onnxhone.samples.reader import DataOptions, Reader, source_files
-from onnxhone.samples.sources import Data, Sources, find
-
-__all__ = ["Data", "DataOptions", "read_dataset", "source_files"]
+from onnxhone.samples.reader import Reader
+from onnxhone.samples.sources import Sources, find
 
 TEST_LIMIT = 2048  # Enough to settle a verdict. A higher calib_limit raises it too.
 _MOST_SURVEYED = 4096
@@ -180,7 +179,7 @@ def _from_two(draw: _Draw, test: _Draw, surveyor: Surveyor | None, calibrating: 
 def read_dataset(
     model: ir.Model,
     location: hub.Location | None,
-    options: DataOptions,
+    options: Options,
     calibrating: bool = True,
     surveyor: Surveyor | None = None,
 ) -> Dataset:

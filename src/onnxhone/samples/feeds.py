@@ -6,7 +6,9 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
+from onnxhone.model.graph import name_of
 from onnxhone.model.tensors import Array
 
 Feed = dict[str, Array]
@@ -52,6 +54,13 @@ class Dataset:
     state: Mapping[str, int] = field(default_factory=dict)  # Inputs, each with the output that feeds its next step.
     description: str = ""  # What was read, and how it was prepared.
     reserve: Reserve = field(default_factory=Reserve, compare=False)  # More to hold out, if the verdict needs them.
+
+
+def with_input_shapes(model: ir.Model, feed: Feed) -> ir.Model:
+    sized = model.clone()
+    for value in (value for value in sized.graph.inputs if value.name in feed):
+        value.shape = ir.Shape(feed[name_of(value)].shape)
+    return sized
 
 
 def play(run: Run, samples: Sequence[Sample], state: Mapping[str, int]) -> Iterator[tuple[Feed, Outputs]]:

@@ -7,26 +7,24 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError, unknown_name
-from onnxhone.model.graph import attribute, constant, constant_tensor, is_op, name_of, required_inputs
+from onnxhone.model.graph import attribute, constant, constant_tensor, is_op, name_of, reachable, required_inputs
+from onnxhone.model.operators import PASSING
 from onnxhone.model.shapes.inference import is_placeholder
 from onnxhone.model.tensors import Array
 from onnxhone.samples.feeds import Feed
 from onnxhone.samples.inputs import Shape, inputs_of
 
 _MAX_ELEMENTS = 2**28
-_PASS_THROUGH = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def _readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
     """The nodes that use the value's elements, each with the input that it fills."""
-    found, pending = [], [value]
-    for current in pending:
-        for node, index in current.uses():
-            if is_op(node, *_PASS_THROUGH) and index == 0:
-                pending.append(node.outputs[0])
-            else:
-                found.append((node, index))
-    return found
+
+    def passes(node: ir.Node, index: int) -> bool:
+        return is_op(node, *PASSING) and index == 0
+
+    copies = reachable([value], lambda each: (use.node.outputs[0] for use in each.uses() if passes(*use)))
+    return [(node, index) for each in copies for node, index in each.uses() if not passes(node, index)]
 
 
 def _integers(value: ir.Value, shape: tuple[int, ...], rng: np.random.Generator) -> Array:

@@ -1,16 +1,15 @@
 """From the user's sources to pools of samples, each kind prepared as the model takes it."""
 
-import os
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
 from onnxhone.model.io import hub
+from onnxhone.model.shape_specs import parse_shapes
+from onnxhone.options import Options
 from onnxhone.progress import say
 from onnxhone.samples.arrays.reading import read_arrays
 from onnxhone.samples.arrays.streams import read_object, read_script
@@ -19,31 +18,17 @@ from onnxhone.samples.feeder import Feeder, assignments, value_file
 from onnxhone.samples.images.reading import Preparer, choose_preprocessor, image_layout, read_images
 from onnxhone.samples.pool import Pool
 from onnxhone.samples.processors import MODEL_CONFIG, companions, processor_files
-from onnxhone.samples.sources import Data, Sources, find
+from onnxhone.samples.sources import Sources, find
 from onnxhone.samples.text.reading import Encoder, read_texts, text_input
 from onnxhone.samples.text.tokenizer import tokenizer_files
-
-
-@dataclass(frozen=True)
-class DataOptions:
-    data: Data | None = None
-    test_data: Data | None = None  # If given it is the held-out set, and all of `data` calibrates.
-    calib_limit: int = 256
-    seed: int = 0
-    preprocess: str | Sequence[str] | None = None
-    tokenizer: str | os.PathLike[str] | None = None
-    text_column: str | Sequence[str] | None = None
-    input_values: Mapping[str, Any] | Sequence[str] = ()
-    state: Mapping[str, str] | Sequence[str] = ()
-    sample_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 class Reader:
     """Reads the calibration and the test data alike, settling the preprocessing and the tokenizer once."""
 
-    def __init__(self, model: ir.Model, location: hub.Location | None, options: DataOptions) -> None:
+    def __init__(self, model: ir.Model, location: hub.Location | None, options: Options) -> None:
         self._metadata, self._location, self._options = model.metadata_props, location, options
-        self.feeder = feeder = Feeder(model, options.input_values, options.state, options.sample_shapes)
+        self.feeder = feeder = Feeder(model, options.input_values, options.state, parse_shapes(options.sample_shapes))
         suits = {"array": True, "image": image_layout(feeder), "text": text_input(feeder)}
         suits["audio"] = expects_audio(feeder, options.preprocess)
         self.usable = {kind for kind, found in suits.items() if found}
@@ -78,7 +63,7 @@ class Reader:
         yield from (read_object(source, name, self.feeder, limit, rng) for source in sources.objects)
 
 
-def source_files(options: DataOptions, location: hub.Location | None) -> list[Path]:
+def source_files(options: Options, location: hub.Location | None) -> list[Path]:
     """Every file that the dataset depends on. Python objects, and what a script opens, are beyond its sight."""
     files: list[Path | None] = []
     for sources in (find(options.data), find(options.test_data)):

@@ -3,23 +3,17 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from onnxhone.errors import OnnxhoneError
+from onnxhone.options import Data
 from onnxhone.progress import say
 from onnxhone.samples.arrays.reading import TEST_INPUT
 from onnxhone.samples.arrays.streams import Script, is_array
 from onnxhone.samples.pool import count, some
-
-
-class Reader(Protocol):
-    def get_next(self) -> Mapping[str, Any] | None: ...
-
-
-Data = str | os.PathLike[str] | Iterable[Any] | Reader | Callable[[], Iterable[Any]]
 
 _SUFFIXES = {
     "array": (".npz", ".npy"),

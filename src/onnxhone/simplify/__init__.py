@@ -2,8 +2,8 @@
 
 from onnxhone.model.operands import Unproven
 from onnxhone.simplify.check.checked import CheckFailed, simplify_checked
-from onnxhone.simplify.registry import Stage, rule
+from onnxhone.simplify.registry import Phase, rule
 from onnxhone.simplify.rewriter import Rewriter
 from onnxhone.simplify.run import Stats, simplify
 
-__all__ = ["CheckFailed", "Rewriter", "Stage", "Stats", "Unproven", "rule", "simplify", "simplify_checked"]
+__all__ = ["CheckFailed", "Phase", "Rewriter", "Stats", "Unproven", "rule", "simplify", "simplify_checked"]

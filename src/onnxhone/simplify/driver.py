@@ -16,8 +16,8 @@ from onnxhone.simplify import edits
 from onnxhone.simplify.constants import fingerprint, lift_constants
 from onnxhone.simplify.fragile import fragile_nodes
 from onnxhone.simplify.matching import use_count
-from onnxhone.simplify.registry import Rule, Stage
-from onnxhone.simplify.rewriter import Budget, Rewriter, Sweep
+from onnxhone.simplify.registry import Phase, Rule
+from onnxhone.simplify.rewriter import FoldingLimit, Rewriter, Sweep
 
 # What the driver does itself. These can be skipped by name, like rules.
 DEAD_NODES, EQUAL_CONSTANTS = "remove_dead_nodes", "merge_equal_constants"
@@ -44,10 +44,10 @@ class Driver:
         self._model, self._rules, self._steps = model, rules, steps
         self._names = Names(model.graph)
         lift_constants(model.graph, self._names)
-        self._sweep = Sweep(Inference(model), Budget(model, size_threshold), fixed_shapes)
+        self._sweep = Sweep(Inference(model), FoldingLimit(model, size_threshold), fixed_shapes)
         self._fingerprints: dict[ir.Value, Hashable] = {}
         self._by_op: dict[str, list[Rule]] = {}
-        self._stage = Stage.CLEAN
+        self._stage = Phase.CLEAN
         self._may_be_forced = True
         self._fragile = fragile_nodes(model.graph)
         self.rewrites: Counter[str] = Counter()
@@ -56,10 +56,10 @@ class Driver:
         """Rewrite the model, and write its shapes."""
         self._name_nodes()
         for index in range(_MAX_SWEEPS):
-            self._stage, self._by_op = Stage(min(index, max(Stage))), {}
+            self._stage, self._by_op = Phase(min(index, max(Phase))), {}
             before = self.rewrites.total()
             self._run_sweep()
-            if self._stage == max(Stage) and self.rewrites.total() == before:
+            if self._stage == max(Phase) and self.rewrites.total() == before:
                 break
         self._name_nodes()
         # Other shapes would let the runtime fuse, and so round, differently.
@@ -136,7 +136,7 @@ class Driver:
             self._by_op[op] = [
                 rule
                 for rule in self._rules
-                if rule.stage <= self._stage and (op in rule.op_types or not (rule.op_types or node.domain))
+                if rule.phase <= self._stage and (op in rule.op_types or not (rule.op_types or node.domain))
             ]
         return self._by_op[op]
 

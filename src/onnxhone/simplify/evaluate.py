@@ -11,7 +11,7 @@ from onnxhone.model.graph import attribute, is_op, operand
 from onnxhone.model.kernels import MOVES
 from onnxhone.model.operands import Unproven, array_of, tensor_of
 from onnxhone.model.tensors import Array
-from onnxhone.targets.ort import RuntimeFailure, Session
+from onnxhone.targets.ort import OnnxRuntime, RuntimeFailure, Session
 
 _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 
@@ -118,7 +118,7 @@ def _with_runtime(node: ir.Node, opset: int) -> list[Array | None]:
     )
     version = max(4, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)], ignore_unknown=True))
     try:
-        results = Session(ir.Model(graph, ir_version=version), threads=1, optimize=False).run({})
+        results = Session(ir.Model(graph, ir_version=version), OnnxRuntime(), threads=1, optimize=False).run({})
     except RuntimeFailure:
         raise Unproven from None
     if not all(isinstance(result, np.ndarray) for result in results):

@@ -15,8 +15,8 @@ Apply = Callable[[ir.Node, Rewriter], Replacement]
 F = TypeVar("F", bound=Apply)
 
 
-class Stage(IntEnum):
-    """When a rule joins in. Each stage also runs the rules of those before it."""
+class Phase(IntEnum):
+    """When a rule joins in. Each phase also runs the rules of those before it."""
 
     CLEAN = 0  # Removes clutter and recognizes composite operators, while their parts are as the exporter left them.
     FOLD = 1  # Moves constants into weights, which would hide those parts.
@@ -28,14 +28,14 @@ class Rule:
     name: str
     op_types: tuple[str, ...]
     apply: Apply
-    stage: Stage
+    phase: Phase
     opset: int
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(*op_types: str, stage: Stage = Stage.CLEAN, opset: int = 0) -> Callable[[F], F]:
+def rule(*op_types: str, phase: Phase = Phase.CLEAN, opset: int = 0) -> Callable[[F], F]:
     """Register a rewrite of nodes of these types, or of all standard nodes if none is given.
 
     The function gets the node and a `Rewriter`, and returns the values that replace the node's outputs, or None to
@@ -48,7 +48,7 @@ def rule(*op_types: str, stage: Stage = Stage.CLEAN, opset: int = 0) -> Callable
         name, known = apply.__name__, RULES.get(apply.__name__)
         if known is not None and known.apply.__module__ != apply.__module__:
             raise OnnxhoneError(f"there is already a rule named {name!r}", "give the function another name")
-        RULES[name] = Rule(name, op_types, apply, stage, opset)
+        RULES[name] = Rule(name, op_types, apply, phase, opset)
         return apply
 
     return register

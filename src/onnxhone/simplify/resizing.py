@@ -18,7 +18,7 @@ from onnxhone.model.tensors import Array
 from onnxhone.samples.feeds import Feed, Outputs
 from onnxhone.samples.generated import generate
 from onnxhone.simplify.constants import lift_constants
-from onnxhone.targets.ort import RuntimeFailure, Session
+from onnxhone.targets.ort import OnnxRuntime, RuntimeFailure, Session
 
 # The operand in which an exporter spells out the batch.
 _SIZES_AT = {"Reshape": 1, "Resize": 3}
@@ -112,22 +112,22 @@ def _mend(model: ir.Model, base: ir.Model, batch: int) -> bool:
     return mended
 
 
-def _session(model: ir.Model) -> Session:
+def _session(model: ir.Model, ort: OnnxRuntime) -> Session:
     """The shapes that were declared for the old sizes would be held against the new ones."""
     model = model.clone()
     _inferred(model).write()
     for value in model.graph.outputs:
         value.shape = value.shape if value.is_graph_input() else None
-    return Session(model, optimize=False)
+    return Session(model, ort, optimize=False)
 
 
-def _trial(model: ir.Model, sizes: Sequence[int], batch: int = 1) -> tuple[Feed, Outputs] | str:
+def _trial(model: ir.Model, ort: OnnxRuntime, sizes: Sequence[int], batch: int = 1) -> tuple[Feed, Outputs] | str:
     """A feed that the model takes, with its answers; or why there is none. `sizes` are tried for dynamic axes."""
     failures: list[str] = []
     is_fixed = all(value.shape is not None and None not in map(_size, value.shape) for value in required_inputs(model))
     check_demands(model)
     try:
-        session = _session(model)
+        session = _session(model, ort)
         for size in sizes[: 1 if is_fixed else None]:
             try:
                 feed = generate(model, size, batch=batch)
@@ -147,12 +147,12 @@ def _is_close(expected: Array, got: Array) -> bool:
     return bool(np.allclose(got, expected, tolerance, tolerance * scale, equal_nan=True))
 
 
-def _keeps_rows_apart(base: ir.Model, batches: dict[str, int], feed: Feed, outputs: Outputs) -> bool:
+def _keeps_rows_apart(session: Session, batches: dict[str, int], feed: Feed, outputs: Outputs) -> bool:
     """Whether the first and the last rows of the batch get the answers that the old batch size gives them."""
     sizes = {(old, len(feed[name])) for name, old in batches.items() if name in feed}
     if len(sizes) != 1:
         return False
-    (old, new), session = min(sizes), _session(base)
+    old, new = min(sizes)
     for start in {0, max(new - old, 0)}:
         rows = np.arange(start, start + old) % new
         answers = session.run({name: array[rows] if name in batches else array for name, array in feed.items()})
@@ -164,7 +164,7 @@ def _keeps_rows_apart(base: ir.Model, batches: dict[str, int], feed: Feed, outpu
     return True
 
 
-def refit(model: ir.Model, before: ir.Model) -> bool:
+def refit(model: ir.Model, before: ir.Model, ort: OnnxRuntime) -> bool:
     """`model` is `before` with other input shapes. Returns whether it now takes sizes that it could not before.
 
     Raises if the graph is written for the old sizes in a way that cannot be mended.
@@ -177,13 +177,13 @@ def refit(model: ir.Model, before: ir.Model) -> bool:
     fault = _misfit(model)
     # An axis that was freed must take some size other than its old one.
     sizes = [size for size in (*_TRIAL_SIZES, *(2 * size for size in sorted(replaced))) if size not in replaced]
-    trial = fault or _trial(model, sizes, 2 * max(batches.values(), default=1))
+    trial = fault or _trial(model, ort, sizes, 2 * max(batches.values(), default=1))
     if isinstance(trial, str):
-        if fault or mended or not isinstance(_trial(before, _TRIAL_SIZES), str):
+        if fault or mended or not isinstance(_trial(before, ort, _TRIAL_SIZES), str):
             raise OnnxhoneError(f"the model is written for its old input sizes: {trial}", _EXPORT_AGAIN)
     elif mended:
         with suppress(RuntimeFailure, ValueError):
-            if _keeps_rows_apart(base, batches, *trial):
+            if _keeps_rows_apart(_session(base, ort), batches, *trial):
                 return True
         raise OnnxhoneError("the model is written for its old batch size, and mixes up a new one", _EXPORT_AGAIN)
     return True

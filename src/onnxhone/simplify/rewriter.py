@@ -21,7 +21,7 @@ FOLDING_SECONDS = 60.0
 _NODE_BYTES = 64  # What the file saves on the node that a constant replaces.
 
 
-class Budget:
+class FoldingLimit:
     """How many bytes new constants may add to the file: a little each time, and a fiftieth of it in all."""
 
     def __init__(self, model: ir.Model, largest: int | None) -> None:
@@ -68,7 +68,7 @@ class Sweep:
     """What lasts for one pass over the model."""
 
     known: Inference
-    budget: Budget
+    budget: FoldingLimit
     fixed_shapes: bool
     scopes: list[ir.Graph] = field(default_factory=list)
     visited: set[ir.Node] = field(default_factory=set)

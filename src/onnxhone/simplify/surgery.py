@@ -14,6 +14,7 @@ from onnxhone.model.shapes.inference import is_placeholder
 from onnxhone.simplify.edits import remove_dead_nodes, remove_unread_initializers
 from onnxhone.simplify.matching import use_count
 from onnxhone.simplify.resizing import refit
+from onnxhone.targets.ort import OnnxRuntime
 
 _Dim = int | ir.SymbolicDim
 _Type = ir.DataType
@@ -62,12 +63,12 @@ def declare_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None
             value.shape = ir.Shape([agreed.get(str(dim), dim) for dim in value.shape])
 
 
-def fix_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
+def fix_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]], ort: OnnxRuntime) -> None:
     """Give the inputs these shapes, fit the graph to them, and declare the output shapes that follow."""
     if shapes:
         before = model.clone()
         declare_inputs(model, shapes)
-        declare_outputs(model, keep_sizes=not refit(model, before))
+        declare_outputs(model, keep_sizes=not refit(model, before, ort))
 
 
 def declare_outputs(model: ir.Model, keep_sizes: bool = True) -> None:
@@ -190,16 +191,16 @@ def reshape_and_cut(
     model: ir.Model, shapes: Mapping[str, Sequence[int]], inputs: Sequence[str], outputs: Sequence[str]
 ) -> None:
     """The shapes of the old inputs come first, so that the tensors at the cut inherit them."""
-    declared = {name_of(value): value.shape for value in model.graph.inputs}
+    declared, ort = {name_of(value): value.shape for value in model.graph.inputs}, OnnxRuntime()
     of_old = {name: shape for name, shape in shapes.items() if name in declared or not inputs}
     if inputs:
-        fix_input_shapes(model, of_old)
+        fix_input_shapes(model, of_old, ort)
         cut(model, inputs, outputs)
-        fix_input_shapes(model, {name: shape for name, shape in shapes.items() if name not in of_old})
+        fix_input_shapes(model, {name: shape for name, shape in shapes.items() if name not in of_old}, ort)
         return
     declare_inputs(model, of_old)
     cut(model, (), outputs)
     left = [value for value in model.graph.inputs if value.name in shapes]
     for value in left:  # Only the part that is left need fit the new shapes.
         value.shape = declared[name_of(value)]
-    fix_input_shapes(model, {name_of(value): shapes[name_of(value)] for value in left})
+    fix_input_shapes(model, {name_of(value): shapes[name_of(value)] for value in left}, ort)

@@ -6,22 +6,20 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
 import onnx_ir as ir
 
-from onnxhone.arguments import names_in
+from onnxhone.arguments import Texts, names_in
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.skeleton import serialize_for_runtime
 from onnxhone.model.io.workspace import Workspace
 from onnxhone.model.tensors import Array
-from onnxhone.scope import scoped
 from onnxhone.targets.ort_messages import readable
 
 # ONNX Runtime would report the names and hashes of users' models to its makers. It reads this when it is imported.
@@ -49,19 +47,6 @@ def share_cores(jobs: int) -> None:
     """Leave this process its share of the cores, where that many run side by side."""
     global _jobs_on_machine
     _jobs_on_machine = jobs
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What every session of a job shares."""
-
-    providers: Sequence[str] = ()  # Tried before the CPU.
-    custom_op_libraries: Sequence[Path] = ()
-    avoid_saturation: bool = False  # Trade speed for the results that full-range weights give on a CPU with VNNI.
-    optimize: bool = True
-
-
-_setup: ContextVar[Setup | None] = ContextVar("setup", default=None)
 
 
 def _check_library(library: Path) -> None:
@@ -116,24 +101,11 @@ def _check_provider(provider: str) -> None:
     raise _not_started(provider, ". ".join(dict.fromkeys(text.rstrip(".") for text in map(readable, lines) if text)))
 
 
-def configured(setup: Setup) -> AbstractContextManager[None]:
-    for library in setup.custom_op_libraries:
-        _check_library(library)
-    for provider in _providers(setup) if setup.providers else ():
-        _check_provider(provider)
-    return scoped(_setup, setup)
-
-
-def turn_off_optimizations() -> None:
-    """For the rest of the job."""
-    _setup.set(replace(_setup.get() or Setup(), optimize=False))
-
-
-def _providers(setup: Setup) -> list[str]:
+def _providers(names: Texts) -> list[str]:
     import onnxruntime
 
     installed = {name.lower().removesuffix("executionprovider"): name for name in onnxruntime.get_available_providers()}
-    wanted = [name.lower().removesuffix("executionprovider") for name in names_in(setup.providers)]
+    wanted = [name.lower().removesuffix("executionprovider") for name in names_in(names)]
     for name in wanted:
         if name not in installed:
             raise OnnxhoneError(
@@ -141,13 +113,6 @@ def _providers(setup: Setup) -> list[str]:
                 "install a build that has it, such as onnxruntime-gpu for CUDA",
             )
     return [installed[name] for name in dict.fromkeys([*wanted, "cpu"])]
-
-
-def runtime_name() -> str:
-    import onnxruntime
-
-    provider = _providers(_setup.get() or Setup())[0].removesuffix("ExecutionProvider")
-    return f"ONNX Runtime {onnxruntime.__version__} ({provider})"
 
 
 @cache
@@ -178,12 +143,40 @@ def _watch_runs() -> None:
     threading.Thread(target=watch, name="onnxhone watchdog", daemon=True).start()
 
 
+@dataclass(eq=False)
+class OnnxRuntime:
+    """In this process, set up as every session of a job needs it."""
+
+    providers: Texts = ()  # Tried before the CPU.
+    libraries: Sequence[Path] = ()  # Of custom operators.
+    avoid_saturation: bool = False  # Trade speed for the results that full-range weights give on a CPU with VNNI.
+    optimize: bool = True  # Turned off for an original that runs only so.
+    title = "ONNX Runtime"
+
+    def __post_init__(self) -> None:
+        for library in self.libraries:
+            _check_library(library)
+        for provider in _providers(self.providers) if self.providers else ():
+            _check_provider(provider)
+
+    @property
+    def name(self) -> str:
+        import onnxruntime
+
+        provider = _providers(self.providers)[0].removesuffix("ExecutionProvider")
+        return f"{self.title} {onnxruntime.__version__} ({provider})"
+
+    def load(self, model: ir.Model | Path, threads: int = 1) -> AbstractContextManager[Callable[..., list[Any]]]:
+        return nullcontext(Session(model, self, threads).run)
+
+
 class Session:
     """A loaded model. One that is still in memory reads its weights from the files that hold them."""
 
     def __init__(
         self,
         model: ir.Model | Path,
+        ort: OnnxRuntime,
         threads: int = 0,
         optimize: bool = True,
         profile_to: Path | None = None,
@@ -203,13 +196,12 @@ class Session:
             options.enable_mem_pattern = False
         if idle:  # It will never run, so its weights are mapped and not read.
             options.add_session_config_entry("session.disable_prepacking", "1")
-        setup = _setup.get() or Setup()
-        if not (optimize and setup.optimize):
+        if not (optimize and ort.optimize):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if profile_to is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
-        providers = _providers(setup)
-        options.add_session_config_entry("session.x64quantprecision", str(int(setup.avoid_saturation)))
+        providers = _providers(ort.providers)
+        options.add_session_config_entry("session.x64quantprecision", str(int(ort.avoid_saturation)))
         options.add_session_config_entry("session.use_env_allocators", _share_one_arena())
         source: bytes | Path
         if isinstance(model, ir.Model):
@@ -220,7 +212,7 @@ class Session:
         self._quiet = onnxruntime.RunOptions()
         self._quiet.log_severity_level = _FATAL_ONLY
         try:
-            for library in setup.custom_op_libraries:
+            for library in ort.libraries:
                 options.register_custom_ops_library(str(library))
             # With its fallback, a provider that fails is replaced by the CPU, even in the middle of a job.
             self._session = onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=0)
@@ -243,10 +235,10 @@ class Session:
             del _runs[threading.get_ident()]
 
 
-def kernels_run(model: ir.Model | Path, feed: Mapping[str, Array]) -> Counter[str]:
+def kernels_run(model: ir.Model | Path, ort: OnnxRuntime, feed: Mapping[str, Array]) -> Counter[str]:
     """How many nodes of each operator the runtime executes, after its own fusions."""
     with closing(Workspace()) as folder:
-        session = Session(model, profile_to=folder.path / "profile")
+        session = Session(model, ort, profile_to=folder.path / "profile")
         session.run(feed)
         events = json.loads(Path(session._session.end_profiling()).read_bytes(), strict=False)
     nodes = {event["name"]: event["args"]["op_name"] for event in events if event.get("cat") == "Node"}

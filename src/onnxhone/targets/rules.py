@@ -21,7 +21,7 @@ _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
 @dataclass(frozen=True)
-class Rule:
+class Caveat:
     effect: Effect
     reason: str
     applies: Test
@@ -39,8 +39,8 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Rules:
-    nodes: Sequence[Rule] = ()
+class Caveats:
+    nodes: Sequence[Caveat] = ()  # Of those that apply to a node, the first counts.
     opset: int | None = None  # The newest that it loads.
     ir_version: int | None = None
     reads_data_files: bool = True
@@ -55,7 +55,7 @@ class Rules:
         ]
         if data_names(model) and not self.reads_data_files:
             found.append(Finding("rejected", "external data", "it reads only weights that are inside the model's file"))
-        counts: Counter[tuple[str, Rule]] = Counter()
+        counts: Counter[tuple[str, Caveat]] = Counter()
         for graph in (model.graph, *(function.graph for function in model.functions.values())):
             for node in all_nodes(graph):
                 if node.op_identifier() not in model.functions:
@@ -175,3 +175,11 @@ def scales_activation_per_channel(node: ir.Node) -> bool:
 def reads_codes_directly(node: ir.Node) -> bool:
     tensors = map(constant_tensor, () if is_op(node, *_QDQ) else node.inputs)
     return any(tensor is not None and tensor.dtype in (ir.DataType.INT8, ir.DataType.UINT8) for tensor in tensors)
+
+
+def lacking(names: str) -> Caveat:
+    return Caveat("rejected", "the importer does not know it", one_of(names))
+
+
+UNKNOWN = Caveat("rejected", "it is no operator of ONNX, so it needs a plug-in", is_unknown)
+NO_CLASSIC_MODELS = Caveat("rejected", "the importer does not know it", lambda node: node.domain == "ai.onnx.ml")

@@ -1,4 +1,4 @@
-"""The runtimes that models are run on: how each starts, and how to get it."""
+"""A runtime in a child process: how it starts, and how to get it."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -13,25 +13,22 @@ import onnx_ir as ir
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.tensors import Array
 from onnxhone.targets.child import Child, ChildSession
-from onnxhone.targets.ort import RuntimeFailure, Session, runtime_name
+from onnxhone.targets.ort import RuntimeFailure
 
 
 @dataclass(frozen=True)
 class Runtime:
     title: str
-    command: tuple[str, ...] = ()  # Of its runner. Without one, it is ONNX Runtime in this process.
+    command: tuple[str, ...]  # Of its runner.
     install: str = ""
 
     @property
     def name(self) -> str:
         """With its version. Raises if it is not installed."""
-        return f"{self.title} {version_of(self)}" if self.command else runtime_name()
+        return f"{self.title} {version_of(self)}"
 
     @contextmanager
     def load(self, model: ir.Model | Path, threads: int = 1) -> Iterator[Callable[[Mapping[str, Array]], list[Any]]]:
-        if not self.command:
-            yield Session(model, threads).run
-            return
         with closing(ChildSession(self.title, self.command, model, threads)) as session:
             yield session.run
 
@@ -50,16 +47,5 @@ def version_of(runtime: Runtime) -> str:
     return version_in(runtime, None)
 
 
-def _python(runner: str) -> tuple[str, ...]:
+def python_runner(runner: str) -> tuple[str, ...]:
     return sys.executable, "-P", "-m", f"onnxhone.targets.runners.{runner}"
-
-
-ONNX_RUNTIME = Runtime("ONNX Runtime")
-OPENCV = Runtime("OpenCV", _python("on_opencv"), "pip install opencv-python-headless")
-OPENVINO = Runtime("OpenVINO", _python("on_openvino"), "pip install openvino")
-WEB = Runtime(
-    "onnxruntime-web",
-    # The flag adds seconds to each start, but without it the first runs would time unoptimized code.
-    ("node", "--no-liftoff", str(Path(__file__).with_name("runners") / "on_web.cjs")),
-    "with Node.js installed, run `npm install onnxruntime-web` here, or put its node_modules in NODE_PATH",
-)

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from onnxhone.errors import unknown_name
+from onnxhone.measure.hints import CONFIG
 from onnxhone.model.io import hub, load
 from onnxhone.model.shape_specs import parse_shapes
-from onnxhone.options import VARIANTS, Options
-from onnxhone.pipeline.original import targets_of
-from onnxhone.samples import dataset
+from onnxhone.options import Options
+from onnxhone.precision.variants import VARIANTS
+from onnxhone.samples.reader import source_files
+from onnxhone.targets.table import find_targets
 from onnxhone.zoo.entries import Entry
 from onnxhone.zoo.listings import walk
 from onnxhone.zoo.presets import ORIGINAL
-
-_CONFIG = "config.json"  # The verdict reads the task from it.
 
 
 def check_options(entry: Entry, labels: Sequence[str]) -> None:
@@ -22,8 +22,8 @@ def check_options(entry: Entry, labels: Sequence[str]) -> None:
         others = [label for label in labels if label != entry.label] if entry.base == entry.label else []
         raise unknown_name("variant", entry.base, {*VARIANTS, ORIGINAL, *others})
     options = Options(**entry.options)
-    targets_of(options)
-    options.data_options()
+    find_targets(options.target)
+    parse_shapes(options.sample_shapes)
     parse_shapes(options.input_shapes, partial=True)
 
 
@@ -33,8 +33,8 @@ def find_inputs(entry: Entry) -> tuple[list[Path], set[Path]]:
     weights = [hub.sibling(entry.model, name) for name in load.data_names(load.load(entry.model))]
     files = [
         model,
-        *filter(None, [*weights, None if entry.base == ORIGINAL else hub.companion(entry.model, _CONFIG)]),
-        *dataset.source_files(Options(**entry.options).data_options(), entry.model),
+        *filter(None, [*weights, None if entry.base == ORIGINAL else hub.companion(entry.model, CONFIG)]),
+        *source_files(Options(**entry.options), entry.model),
         *entry.paths("plan", "custom_op_library"),
     ]
     for root in entry.depends_on:

@@ -4,104 +4,46 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxhone.arguments import PATH, PATHS, TEXT, WHOLE, Kind, is_list, is_table, is_text, is_whole
 from onnxhone.errors import OnnxhoneError, unknown_name
 from onnxhone.model.io.hub import is_on_hub
+from onnxhone.options import DECLARED
 
 Table = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Kind:
-    description: str
-    fits: Callable[[Any], bool]
-    names_files: bool = False
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str)
-
-
-def _is_table(value: Any, fits: Callable[[Any], bool] = lambda _: True) -> bool:
-    return isinstance(value, dict) and all(map(fits, value.values()))
-
-
-def _is_list(value: Any, fits: Callable[[Any], bool]) -> bool:
-    return isinstance(value, list) and all(map(fits, value))
-
-
-def _is_texts(value: Any) -> bool:
-    return _is_text(value) or _is_list(value, _is_text)
-
-
-def _is_whole(value: Any) -> bool:
-    return type(value) is int  # Not a bool.
-
-
-def _is_constant(value: Any) -> bool:
-    return isinstance(value, str | int | float) or _is_list(value, _is_constant)
-
-
 def _is_axis(value: Any) -> bool:
-    return bool(value) and (
-        _is_list(value, lambda item: _is_text(item) or _is_whole(item)) or _is_table(value, _is_table)
-    )
+    return bool(value) and (is_list(value, lambda item: is_text(item) or is_whole(item)) or is_table(value, is_table))
 
 
-_TEXT = Kind("a string", _is_text)
-_TEXTS = Kind("a string or a list of strings", _is_texts)
-_PATH = Kind("a path", _is_text, names_files=True)
-_PATHS = Kind("a path or a list of paths", _is_texts, names_files=True)
-_WHOLE = Kind("a whole number", _is_whole)
-_NUMBER = Kind("a number", lambda value: type(value) in (int, float))
-_SWITCH = Kind("true or false", lambda value: isinstance(value, bool))
-_NAMED = Kind("a string, or a list or table of strings", lambda value: _is_texts(value) or _is_table(value, _is_text))
-_SHAPES = Kind(
-    'shapes, such as { x = [1, 3, 224, 224] } or "x:1,3,224,224"',
-    lambda value: _is_texts(value) or _is_table(value, lambda shape: _is_text(shape) or _is_list(shape, _is_whole)),
-)
-_CONSTANTS = Kind("a table, such as { sr = 16000 }", lambda value: _is_texts(value) or _is_table(value, _is_constant))
-
-# The fields of Options, which is slow to import.
-OPTIONS = {
-    **dict.fromkeys(("data", "test_data", "custom_op_library"), _PATHS),
-    **dict.fromkeys(("tokenizer", "plan"), _PATH),
-    **dict.fromkeys(("calib_limit", "seed", "threads", "opset", "block_size"), _WHOLE),
-    **dict.fromkeys(("min_agreement", "time_limit"), _NUMBER),
-    **dict.fromkeys(("save_as_external_data", "per_channel", "search"), _SWITCH),
-    **dict.fromkeys(("io_types", "activation_type", "weight_type", "format", "calibration"), _TEXT),
-    **dict.fromkeys(("text_column", "preprocess", "target", "providers", "exclude", "include"), _TEXTS),
-    **dict.fromkeys(("sample_shapes", "input_shapes"), _SHAPES),
-    **dict.fromkeys(("state", "task"), _NAMED),
-    "input_values": _CONSTANTS,
-}
-VARIANT = {**OPTIONS, "base": _TEXT, "path": _TEXT}
+OPTIONS = {name: option.kind for name, option in DECLARED.items()}
+VARIANT = {**OPTIONS, "base": TEXT, "path": TEXT}
 AXIS_VALUE = {
     **OPTIONS,
-    "model": _PATH,
-    "depends_on": _PATHS,
-    **dict.fromkeys(("name", "path", "preset"), _TEXT),
+    "model": PATH,
+    "depends_on": PATHS,
+    **dict.fromkeys(("name", "path", "preset"), TEXT),
     "variants": Kind(
         'a list of labels, such as ["slim", "int8"]',
-        lambda value: bool(value) and (_is_text(value) or _is_list(value, lambda v: _is_text(v) or _is_table(v))),
+        lambda value: bool(value) and (is_text(value) or is_list(value, lambda v: is_text(v) or is_table(v))),
     ),
 }
 MODEL = {
     **AXIS_VALUE,
-    "matrix": Kind('a table of lists, such as { size = ["s", "m"] }', lambda value: _is_table(value, _is_axis)),
+    "matrix": Kind('a table of lists, such as { size = ["s", "m"] }', lambda value: is_table(value, _is_axis)),
 }
 RECIPE = {
-    "format_version": _WHOLE,
-    "output": _PATH,
-    "defaults": Kind("a table under [defaults]", _is_table),
+    "format_version": WHOLE,
+    "output": PATH,
+    "defaults": Kind("a table under [defaults]", is_table),
     "variants": Kind(
         "tables under [variants.LABEL]; the list of those to build goes under [defaults] or [[models]]",
-        lambda value: _is_table(value, _is_table),
+        lambda value: is_table(value, is_table),
     ),
-    "models": Kind("tables, each under its own [[models]]", lambda value: _is_list(value, _is_table)),
+    "models": Kind("tables, each under its own [[models]]", lambda value: is_list(value, is_table)),
 }
 
 

@@ -8,13 +8,14 @@ from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io import hub
 from onnxhone.model.io.load import load, source_files
 from onnxhone.model.io.save import save, save_copy, save_text, writing
-from onnxhone.options import Options
-from onnxhone.pipeline.job import VARIANT_OPTIONS, Job
-from onnxhone.pipeline.original import runtime_for
+from onnxhone.options import DECLARED, Options
+from onnxhone.pipeline.job import Job
 from onnxhone.pipeline.outputs.claims import shelve_reports
 from onnxhone.pipeline.outputs.clearing import make_way
 from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.pipeline.watching import Reads, watching
+from onnxhone.precision.variants import VARIANTS
+from onnxhone.report.files import write_reports
 from onnxhone.zoo.entries import Entry
 from onnxhone.zoo.executors.task import Task
 from onnxhone.zoo.index import Index, file_digest
@@ -43,14 +44,14 @@ class _Maker:
     """Keeps one job, with its samples, answers and simplified model, for as long as the entries can share it."""
 
     def __init__(self, task: Task) -> None:
-        self._report, self._home = task.report, task.home
+        self._home = task.home
         self._reads = Reads()
         self._used: Used = {}
         self._job: Job | None = None
         self._shared: Table = {}
 
     def _job_for(self, entry: Entry, options: Options) -> Job:
-        shared = {key: value for key, value in entry.options.items() if key not in VARIANT_OPTIONS}
+        shared = {key: value for key, value in entry.options.items() if not DECLARED[key].per_variant}
         if self._job is not None and shared == self._shared:
             self._job = self._job.varied(options)
         else:
@@ -73,20 +74,18 @@ class _Maker:
             "folders": spelt(reads.folders),
             "suspected": spelt({path for path in reads.suspected - reads.files if path != entry.folder}),
             "packages": packages_behind(reads.libraries),
-            "runtimes": {target.name for target in job.targets if target.runtime.command},
+            "runtimes": {target.name for target in job.targets if target.child},
         }
         return {kind: {name: index.state(kind, name) for name in sorted(found)} for kind, found in names.items()}
 
     def _variant(self, entry: Entry) -> tuple[Path, Figures]:
-        options = Options(**entry.options)
-        with runtime_for(options):
-            job = self._job_for(entry, options)
-            job.refuse_impossible(entry.base, entry.output)
-            shelf, stem = Shelf(entry.output.parent), entry.folder / REPORTS / entry.path.with_suffix("")
-            made = job.make(entry.base, entry.output, shelf)
-            if shelf.is_used:
-                shelve_reports(stem, shelf)
-            self._report(job.summary([made]), stem)
+        job, variant = self._job_for(entry, Options(**entry.options)), VARIANTS[entry.base]
+        job.refuse_impossible(variant, entry.output)
+        shelf, stem = Shelf(entry.output.parent), entry.folder / REPORTS / entry.path.with_suffix("")
+        made = job.make(variant, entry.output, shelf)
+        if shelf.is_used:
+            shelve_reports(stem, shelf)
+        write_reports(job.summary([made]), stem)
         figures = Figures(
             made.verdict, made.size_bytes, made.size, made.speedup, made.agreement, made.reason, list(made.notes)
         )

@@ -3,25 +3,14 @@
 import re
 import sys
 from dataclasses import asdict, fields
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnxhone.report.figures import byte_size, percent, printable, times, versioned_json
 from onnxhone.report.tables import table
 from onnxhone.zoo.records import Figures, Row, ZooResult
 
-if TYPE_CHECKING:
-    from onnxhone.pipeline.results import BuildResult
-
 # An underscore within a word is plain text already, and file names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$@]|:(?=\S)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])")
-
-
-def write_variant_reports(result: "BuildResult", stem: Path) -> None:
-    """Only a worker needs the full reports, which are slow to import."""
-    from onnxhone.report.files import write_reports
-
-    write_reports(result, stem)
 
 
 def _measured(figures: Figures | None) -> list[str]:

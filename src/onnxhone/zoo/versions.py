@@ -40,6 +40,6 @@ def runtime_version(target: str, home: Path) -> str | None:
     from onnxhone.targets.table import TARGETS
 
     try:
-        return version_in(TARGETS[target].runtime, home) if target in TARGETS else None
+        return version_in(child, home) if target in TARGETS and (child := TARGETS[target].child) else None
     except OnnxhoneError:
         return None

@@ -69,11 +69,13 @@ class Classify(Reading[Array]):
         errors = np.minimum(np.bincount(rows, nearness * gains**2, len(ours)) / 4, 1)
         # A rival from further back is in no estimate, so its win counts as it is.
         errors = np.where(kept < np.exp(-_NEGLIGIBLE_LOGIT / 2), 1, errors)
-        stake = min(float(np.abs(odds * own[rows] * gains).max(initial=0)) * 2, 1)
+        flip_risk = min(float(np.abs(odds * own[rows] * gains).max(initial=0)) * 2, 1)
         total = float(own @ np.where((picks == self.usual) & (other_picks == picks), self.usual_weight, 1))
         # A class is not lost in a near-tie, but that must be one to the variant too.
         tied = np.fmin(np.log(kept), theirs[every_row, picks] - theirs[every_row, other_picks]) > -NEAR_TIE
-        return Tally(total - float(own @ (1 - kept)), total, float(own @ errors), total, stake, Parts.of(picks, tied))
+        return Tally(
+            total - float(own @ (1 - kept)), total, float(own @ errors), total, flip_risk, Parts.of(picks, tied)
+        )
 
     def confidence(self, answer: Array, names: Mapping[int, str]) -> str:
         rows = self.chances(answer)

@@ -44,10 +44,10 @@ class Multilabel(Reading[Array]):
         weights = self.weights if self.weights is not None and len(self.weights) == ours.shape[1] else 1
         total = float(((yes & other_yes) * weights).sum() + (yes != other_yes).sum())
         moves = theirs - ours
-        error, stake = _FLIPS_A_SQUARED_MOVE * float(np.square(moves).sum()), min(2 * float(np.abs(moves).max()), 1)
+        error, flip_risk = _FLIPS_A_SQUARED_MOVE * float(np.square(moves).sum()), min(2 * float(np.abs(moves).max()), 1)
         weight = max(total, min(float((ours * weights).sum()), 1))  # Faint labels show an error where none is given.
         kept = other_yes | (np.maximum(ours, 1 - theirs) < sigmoid(np.array(NEAR_TIE)))
-        return Tally(total - lost.sum(), total, error, weight, stake, Parts.of(yes.nonzero()[1], kept[yes]))
+        return Tally(total - lost.sum(), total, error, weight, flip_risk, Parts.of(yes.nonzero()[1], kept[yes]))
 
     def confidence(self, answer: Array, names: Mapping[int, str]) -> str:
         chances = self._chances(answer).max(0)

@@ -8,32 +8,18 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from onnxhone.model.graph import attribute, constant_tensor, is_op, name_of, producer
+from onnxhone.model.graph import attribute, constant_tensor, is_op, name_of, producer, upstream
+from onnxhone.model.operators import LINEAR, PASSING, SHAPE_READERS
 from onnxhone.model.tensors import Array
 
-LINEAR = ("MatMul", "Gemm", "Conv", "ConvTranspose")
-_RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast", "Resize")
 _PICKING = ("ArgMax", "ArgMin", "TopK", "NonZero", "NonMaxSuppression", "Multinomial")
 _SMALLEST_PICTURE = 16
 _MOST_GRADES = 10  # Fewer different integers are classes, such as stars.
 
 
-def upstream(value: ir.Value, stop_at: Sequence[str]) -> list[ir.Node]:
-    """The nodes that lead to the value, as far back as these operators."""
-    seen: dict[ir.Node, None] = {}
-    pending: list[ir.Value | None] = [value]
-    while pending:
-        current = pending.pop()
-        node = None if current is None else current.producer()
-        if node is not None and node not in seen:
-            seen[node] = None
-            pending += () if is_op(node, *stop_at) else node.inputs
-    return list(seen)
-
-
 def last_computation(value: ir.Value) -> ir.Node | None:
     node = value.producer()
-    while node is not None and is_op(node, *_RESHAPING) and node.inputs[0] is not None:
+    while node is not None and is_op(node, *PASSING, "Resize") and node.inputs[0] is not None:
         node = node.inputs[0].producer()
     return node
 
@@ -111,7 +97,7 @@ class Output:
         """Of a map: the last for [batch, height, width, channels], as TensorFlow's are, and else the second."""
         if self.rank != 4 or not self.is_float or min(self.shape[1:3]) < _SMALLEST_PICTURE:
             return 1
-        transposes = (node for node in upstream(self.value, LINEAR) if is_op(node, "Transpose"))
+        transposes = (node for node in upstream([self.value.producer()], LINEAR) if is_op(node, "Transpose"))
         moved = any(list(attribute(node, "perm", ())) == [0, 2, 3, 1] for node in transposes)
         return -1 if moved or self.shape[3] < _SMALLEST_PICTURE else 1
 
@@ -137,14 +123,16 @@ class Output:
 
     @cached_property
     def is_picked(self) -> bool:
-        return any(is_op(node, *_PICKING) or node.domain == "ai.onnx.ml" for node in upstream(self.value, LINEAR))
+        return any(
+            is_op(node, *_PICKING) or node.domain == "ai.onnx.ml" for node in upstream([self.value.producer()], LINEAR)
+        )
 
     @cached_property
     def is_quantity(self) -> bool:
         """Whether it is integers that floats were rounded to, as shades and sound are."""
         if self.arrays[0].dtype.kind not in "iu" or self.is_picked:
             return False
-        casts = (node for node in upstream(self.value, LINEAR) if is_op(node, "Cast", "QuantizeLinear"))
+        casts = (node for node in upstream([self.value.producer()], LINEAR) if is_op(node, "Cast", "QuantizeLinear"))
         is_rounded = any(
             source.dtype and source.dtype.is_floating_point() for node in casts for source in node.inputs[:1] if source
         )
@@ -153,7 +141,7 @@ class Output:
     @cached_property
     def must_vary(self) -> bool:
         """Anchors follow no input's values, and lengths no layer."""
-        nodes = [node for node in upstream(self.value, ("Shape", "Size")) if not is_op(node, "Shape", "Size")]
+        nodes = [node for node in upstream([self.value.producer()], SHAPE_READERS) if not is_op(node, *SHAPE_READERS)]
         if any(is_op(node, "If", "Loop", "Scan") for node in nodes):
             return True
         read = [self.value, *(value for node in nodes for value in node.inputs if value is not None)]

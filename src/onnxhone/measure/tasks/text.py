@@ -36,7 +36,7 @@ class Text(Reading[Array]):
             characters, total = characters + wanted, total + max(len(wanted), len(read))
             kept.append(same)
         frames, parts = self.frames.compare(expected, got), Parts.of(np.array(characters, int), np.concatenate(kept))
-        return Tally(float(parts.kept.sum()), total, frames.error, max(total, 1), frames.stake, parts)
+        return Tally(float(parts.kept.sum()), total, frames.error, max(total, 1), frames.flip_risk, parts)
 
     def confidence(self, answer: Array, names: Mapping[int, str]) -> str:
         return self.frames.confidence(answer, names)

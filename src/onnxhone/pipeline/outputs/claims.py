@@ -21,9 +21,9 @@ from onnxhone.model.io.save import writing
 from onnxhone.model.io.skeleton import map_tensors
 from onnxhone.model.io.workspace import Workspace, files_at_work
 from onnxhone.model.tensors import is_being_read
-from onnxhone.options import VARIANTS
 from onnxhone.pipeline.outputs.destination import IN_MEMORY, is_same_file, source_name
 from onnxhone.pipeline.outputs.shelf import Shelf
+from onnxhone.precision.variants import VARIANTS
 
 _REPORTS = ("report.json", "report.html")
 _ATTEMPTS, _LONGEST_PAUSE_SECONDS = 4, 0.2

@@ -1,4 +1,4 @@
-"""Rewrites that keep a model's function and cost, but leave it less to lose to quantization.
+"""Cross-layer equalization, which keeps a model's function and cost, but leaves it less to lose to quantization.
 
 A tensor's channels are evened out and centred where the node that computes it has constants to absorb that, and the
 weights that read it take the inverse. What all of a product's channels share is computed apart, in float.
@@ -100,7 +100,7 @@ def _affine_slots(node: ir.Node) -> _Affine | None:
     return None
 
 
-class _Balancer:
+class _Equalizer:
     def __init__(self, model: ir.Model, statistics: Statistics, untouchable: Collection[str]) -> None:
         self.model, self.names, layers = model, Names(model.graph), find_layers(model)
         self.statistics = Statistics(dict(statistics.ranges), dict(statistics.moments))
@@ -248,16 +248,16 @@ class _Balancer:
         return follower
 
 
-def balanced(
+def equalized(
     model: ir.Model, statistics: Statistics, untouchable: Collection[str], activations: bool
 ) -> tuple[ir.Model, Statistics]:
     """A copy with its statistics, in which the layers with these keys are as they were.
 
     Channels are evened out only if `activations` are to be quantized.
     """
-    balancer = _Balancer(model.clone(), statistics, untouchable)
+    equalizer = _Equalizer(model.clone(), statistics, untouchable)
     if activations:
-        balancer.even_out()
-    balancer.centre_weights()
-    prune(balancer.model.graph)
-    return balancer.model, balancer.statistics
+        equalizer.even_out()
+    equalizer.centre_weights()
+    prune(equalizer.model.graph)
+    return equalizer.model, equalizer.statistics

@@ -14,10 +14,10 @@ from onnxhone.measure.reference import Reference, as_arrays, keep
 from onnxhone.model.graph import name_of, weight_bytes
 from onnxhone.model.tensors import Array, store
 from onnxhone.precision.calibrate.statistics import Moments, Range, Statistics, draw_rows, moments_key, range_of
-from onnxhone.precision.graph.layers import Layer
+from onnxhone.precision.graph.layers import Layer, find_layers
 from onnxhone.precision.graph.stages import Stage, Tensors, split
 from onnxhone.samples.feeds import Sample
-from onnxhone.targets.ort import Session
+from onnxhone.targets.ort import OnnxRuntime, Session
 
 _ROWS_A_WEIGHT = 5  # Rows to draw for each weight in a span.
 _FEWEST_ROWS = 1024
@@ -69,8 +69,8 @@ def _answer(parked: Any) -> ir.TensorProtocol:
 
 
 class _Pass:
-    def __init__(self, watch: Watchlist, samples: Sequence[Sample]) -> None:
-        self.watch, self.samples, self.statistics = watch, samples, Statistics()
+    def __init__(self, watch: Watchlist, samples: Sequence[Sample], ort: OnnxRuntime) -> None:
+        self.watch, self.samples, self.ort, self.statistics = watch, samples, ort, Statistics()
         self.layers = {moments_key(layer): layer for layer in watch.layers}
         for key, layer in self.layers.items():
             self.statistics.moments[key] = Moments.empty(layer.groups, layer.weight.depth, watch.longest_span)
@@ -93,7 +93,7 @@ class _Pass:
 
     def through(self, phase: Sequence[Stage], before: list[Tensors]) -> Iterator[Tensors]:
         """What each sample carries on to the next phase."""
-        loaded = {stage: Session(stage.model, threads=1, frugal=True) for stage in phase}
+        loaded = {stage: Session(stage.model, self.ort, threads=1, frugal=True) for stage in phase}
         ranges, moments, count = self.statistics.ranges, self.statistics.moments, len(self.samples)
         filled: dict[str, Moments] = {}
         for seen, found in enumerate(in_parallel(partial(self._observe, loaded, before), range(count))):
@@ -109,11 +109,12 @@ class _Pass:
 
 
 def gather(
-    model: ir.Model, layers: dict[str, Layer], watch: Watchlist, samples: Sequence[Sample], keep_answers: bool
+    model: ir.Model, ort: OnnxRuntime, watch: Watchlist, samples: Sequence[Sample], keep_answers: bool
 ) -> tuple[Statistics, Reference]:
     """The statistics, and the model's answers on the same samples."""
-    run = _Pass(watch, samples)
-    phases = _phases(split(model, layers, {*watch.ranges, *(name_of(layer.data) for layer in watch.layers)}))
+    run = _Pass(watch, samples, ort)
+    watched = {*watch.ranges, *(name_of(layer.data) for layer in watch.layers)}
+    phases = _phases(split(model, find_layers(model), watched))
     carried: list[Tensors] = []
     for number, phase in enumerate(phases, 1):
         title = "Calibrating" + f", part {number} of {len(phases)}" * (len(phases) > 1)

@@ -1,4 +1,4 @@
-"""How much to divide each input channel of a layer by, its weights making up for it, so that one scale fits all."""
+"""SmoothQuant: what to divide each input channel by, the weights making up for it, so that one scale fits all."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from onnxhone.precision.graph.layers import Layer
 
 _QUIETEST = 1 / 32  # A channel that the samples hardly used may still fire later.
 _WORTHWHILE = 0.85
-_WEIGHT_STEPS = 2 * 64 * 1.5  # Of a weight's range, counting what compensated rounding wins back.
+_WEIGHT_STEPS = 2 * 64 * 1.5  # Of a weight's range, counting what GPTQ wins back.
 _SAMPLED_CHANNELS = 256
 _DOMINANT = 4
 

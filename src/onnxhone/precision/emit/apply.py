@@ -1,15 +1,26 @@
 """From a plan's forms to a model."""
 
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import TypeVar
+
 import onnx_ir as ir
 
 from onnxhone.measure.parallel import in_parallel
+from onnxhone.model.graph import all_nodes
 from onnxhone.precision.calibrate.ranges import Grids
-from onnxhone.precision.emit import dynamic, half, static, storage, symmetric
-from onnxhone.precision.emit import lowerings as tuning
+from onnxhone.precision.emit import dynamic, half, lowerings, static, storage
 from onnxhone.precision.emit.editing import prune
 from onnxhone.precision.emit.emitter import Emitter
 from onnxhone.precision.plan import DYNAMIC, STATIC, Forms
 from onnxhone.precision.weights.store import WeightStore
+from onnxhone.targets.target import Lowering
+
+T = TypeVar("T")
+
+
+def _wanted(emit: Emitter, table: Mapping[Lowering, T]) -> Iterator[T]:
+    return (entry for lowering, entry in table.items() if lowering in emit.target.lowerings)
 
 
 def apply_forms(model: ir.Model, forms: Forms, weights: WeightStore, grids: Grids) -> ir.Model:
@@ -20,22 +31,19 @@ def apply_forms(model: ir.Model, forms: Forms, weights: WeightStore, grids: Grid
     for _ in in_parallel(emit.rounded, {layer.weight.source: layer for layer in layers}.values()):
         pass
     half.write_half(emit)
-    write_static = symmetric.write_symmetric if emit.target.symmetric else static.write_static
+    write_static = next(_wanted(emit, lowerings.STATIC_WRITERS), static.write_static)
     write_static(emit, [layer for layer, form in layers.items() if form.name == STATIC.name])
     for layer, form in layers.items():
         if form.name == DYNAMIC.name:
             (dynamic.write_lstm if layer.kind == "recurrent" else dynamic.write_product)(emit, layer)
         elif form.packed:
             storage.write_packed(emit, layer)
-        elif not form.is_integer and layer.kind == "product" and emit.target.convolves_products:
-            storage.write_pointwise(emit, layer)
         elif not form.is_integer:
-            by_row = layer.kind == "lookup" and not emit.target.dequantizes_tables
-            (storage.write_lookup if by_row else storage.write_stored)(emit, layer)
+            usual = storage.write_lookup if layer.kind == "lookup" else storage.write_stored
+            next(_wanted(emit, lowerings.WRITERS.get(layer.kind, {})), usual)(emit, layer)
     prune(emit.model.graph)
-    if emit.target.mistypes_pools:
-        static.shield_float_pools(emit)
-    if layers and emit.target.tuned:
-        tuning.tune(emit)
+    if rewrites := list(_wanted(emit, lowerings.REWRITES | (lowerings.SPEED_UPS if layers else {}))):
+        for node, rewrite in product(all_nodes(emit.model.graph), rewrites):
+            rewrite(emit, node)
         prune(emit.model.graph)
     return emit.model

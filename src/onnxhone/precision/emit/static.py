@@ -14,7 +14,7 @@ from onnxhone.precision.emit.editing import set_bias, set_operand, take_over
 from onnxhone.precision.emit.emitter import Emitter
 from onnxhone.precision.graph.layers import Layer
 from onnxhone.precision.graph.regions import MOVING, UNIT_RANGE, activations, data_readers, exits, links
-from onnxhone.targets.rules import pools_floats_after_quantize
+from onnxhone.targets.target import Lowering
 
 _UNIT, _CODES = Grid(1 / STEPS, 0), Grid(1, 0)
 _HARD_SWISH_GATE = (1 / 6, 0.5)
@@ -45,7 +45,7 @@ class _Placement:
                 self._write_layer(self.layers[node])
             else:
                 self._write_link(node)
-        self._shield_float_layers()
+        self._keep_float_layers_float()
 
     def _parameters(self, grid: Grid | Sequence[Grid]) -> tuple[ir.Value, ir.Value]:
         """The scale and the zero point, of a tensor or of each of its channels."""
@@ -121,7 +121,7 @@ class _Placement:
             (old,) = exits(layer.node)
             grid = self._exit_grid(layer.node, old)
             self._replace_conv(layer, scales, bias, grid, lambda build, codes: self._dequantize(build, codes, grid))
-        elif self.emit.target.multiplies_codes:
+        elif Lowering.MULTIPLY_CODES in self.emit.target.lowerings:
             codes, _, zero = _codes_of(layer.data)
             multiply_codes(self.emit, layer, codes, zero, np.asarray(scales * np.float32(self.grids[layer.data].scale)))
         elif self.emit.settings.format == "qoperator":
@@ -221,7 +221,7 @@ class _Placement:
         )
         take_over(layer.result, result if bias is None else build.op("Add", result, np.array(bias)), self.emit.names)
 
-    def _shield_float_layers(self) -> None:
+    def _keep_float_layers_float(self) -> None:
         """ONNX Runtime coarsely quantizes any layer between a DQ and a Q, unless an activation is in the way."""
         for node in list(self.emit.model.graph):
             if (
@@ -231,11 +231,9 @@ class _Placement:
                 and precedes_quantize(node.outputs[0])
             ):
                 result = node.outputs[0]
-                shield = self.emit.after(result).node(
-                    "LeakyRelu", None, alpha=1.0
-                )  # It fuses into the layer, at no cost.
-                take_over(result, shield.outputs[0], self.emit.names)
-                set_operand(shield, 0, result)
+                barrier = self.emit.after(result).node("LeakyRelu", None, alpha=1.0)  # It fuses, at no cost.
+                take_over(result, barrier.outputs[0], self.emit.names)
+                set_operand(barrier, 0, result)
 
 
 def _codes_of(dequantized: ir.Value) -> Sequence[ir.Value | None]:
@@ -255,12 +253,6 @@ def precedes_quantize(value: ir.Value) -> bool:
         is_op(reader, "QuantizeLinear") or (is_op(reader, *_TRANSPARENT) and precedes_quantize(reader.outputs[0]))
         for reader in value.consumers()
     )
-
-
-def shield_float_pools(emit: Emitter) -> None:
-    """OpenCV 5 looks for a Q along first inputs, so adding the pool's input to a zero ends its search."""
-    for node in filter(pools_floats_after_quantize, list(emit.model.graph)):
-        set_operand(node, 0, emit.before(node).op("Add", emit.constant(np.float32(0), "zero"), node.inputs[0]))
 
 
 def write_static(emit: Emitter, layers: Sequence[Layer]) -> None:

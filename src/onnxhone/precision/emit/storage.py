@@ -9,6 +9,7 @@ from onnxhone.precision.emit.editing import set_bias, set_operand, take_over
 from onnxhone.precision.emit.emitter import Emitter
 from onnxhone.precision.graph.layers import Layer, Weight
 from onnxhone.precision.weights.store import Rounded
+from onnxhone.targets.target import Lowering
 
 PER_AXIS_OPSET = 13
 _INTEGER_ACTIVATIONS = 4  # MatMulNBits's accuracy level; the others are several times slower.
@@ -46,7 +47,7 @@ def _restored(emit: Emitter, layer: Layer, index: int) -> ir.Value:
     """The weight in float. ONNX Runtime folds Cast and Mul at load, but would run a DequantizeLinear every time."""
     weight, rounded, build = layer.weights[index], emit.rounded(layer, index), emit.before(layer.node)
     per_axis = not rounded.block and len(weight.channel_axes) == 1 and emit.opset >= PER_AXIS_OPSET
-    if emit.target.dequantizes_weights and per_axis:
+    if Lowering.DEQUANTIZE_WEIGHTS in emit.target.lowerings and per_axis:
         scales = rounded.scales.ravel()
         operands = (
             emit.codes(layer, index),

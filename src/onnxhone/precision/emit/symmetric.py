@@ -10,7 +10,7 @@ from onnxhone.precision.calibrate.ranges import STEPS
 from onnxhone.precision.emit.emitter import Emitter
 from onnxhone.precision.emit.storage import write_stored
 from onnxhone.precision.graph.layers import Layer
-from onnxhone.targets.table import FULL_LIMIT
+from onnxhone.targets.target import FULL_LIMIT
 
 
 def _pair(emit: Emitter, value: ir.Value) -> ir.Value:

@@ -1,11 +1,12 @@
 """Which nodes must not compute in half precision, from the graph's structure and from measured ranges."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxhone.model.graph import all_nodes, attribute, constant, constant_tensor, is_op, name_of, operand
+from onnxhone.model.graph import all_nodes, attribute, constant, constant_tensor, is_op, name_of, operand, reachable
+from onnxhone.model.operators import HEAVY, PASSING
 from onnxhone.model.tensors import Array
 from onnxhone.precision.calibrate.statistics import Range
 from onnxhone.precision.graph.regions import data_readers
@@ -15,26 +16,13 @@ _ROOMY = HALF_MAX / 4  # Other inputs will reach further than the samples did.
 _FAINT = 4 * 2.0**-14  # Just above the smallest normal half.
 _MASKING = -1e8  # In fp32, a score that is added to this is lost.
 
-HEAVY = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention")
 _MOVING = (
-    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Concat", "Split"),
-    *("Slice", "Gather", "GatherElements", "GatherND", "ScatterND", "Pad", "Trilu", "Where", "Cast"),
+    *(*PASSING, "Expand", "Tile", "Concat", "Split", "Slice"),
+    *("Gather", "GatherElements", "GatherND", "ScatterND", "Pad", "Trilu", "Where"),
 )
 _ARITHMETIC = (
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Neg",
-    "Abs",
-    "Pow",
-    "Sqrt",
-    "Reciprocal",
-    "Max",
-    "Min",
-    "Clip",
-    "Mod",
-    "Sum",
+    *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Pow", "Sqrt"),
+    *("Reciprocal", "Max", "Min", "Clip", "Mod", "Sum"),
 )
 _REDUCING = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
 _GROWING = ("ReduceSumSquare", "ReduceL2", "ReduceL1", "ReduceSum", "ReduceProd", "CumSum", "Exp")
@@ -59,16 +47,6 @@ _EXACT_INPUTS = {
 
 def _floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
     return [value for value in values if value is not None and value.dtype == ir.DataType.FLOAT]
-
-
-def _spread(seeds: Iterable[ir.Node], step: Callable[[ir.Node], Iterable[ir.Node]]) -> list[ir.Node]:
-    found = list(dict.fromkeys(seeds))
-    seen = set(found)
-    for node in found:
-        fresh = [other for other in dict.fromkeys(step(node)) if other not in seen]
-        seen.update(fresh)
-        found += fresh
-    return found
 
 
 def _readers(node: ir.Node) -> list[ir.Node]:
@@ -117,7 +95,7 @@ def _squares(node: ir.Node) -> bool:
 
 def _normalization(square: ir.Node) -> list[ir.Node]:
     """With the centring before it and the scaling after it, since runtimes fuse them only as a whole."""
-    core = _spread([square], _until_ratio)
+    core = reachable([square], _until_ratio)
     centring = [node for node in _writers(square.inputs[:1]) if is_op(node, "Sub")]
     centring += [node for sub in centring for node in _writers(sub.inputs[1:]) if is_op(node, "ReduceMean")]
 
@@ -126,7 +104,7 @@ def _normalization(square: ir.Node) -> list[ir.Node]:
             other for other in _readers(node) if is_op(other, "Mul", "Add") and any(map(constant_tensor, other.inputs))
         ]
 
-    return [*centring, *_spread(core, affine)]
+    return [*centring, *reachable(core, affine)]
 
 
 def _exact_inputs(node: ir.Node) -> tuple[list[ir.Value], str]:
@@ -153,7 +131,7 @@ def _is_layer(node: ir.Node) -> bool:
 
 def _mask(seed: ir.Node) -> list[ir.Node] | None:
     """The nodes that carry a very negative constant, if it only ever ends as an attention mask."""
-    carriers = _spread([seed], lambda node: [] if is_op(node, *_MASK_ENDS) else _readers(node))
+    carriers = reachable([seed], lambda node: [] if is_op(node, *_MASK_ENDS) else _readers(node))
     for node in carriers:
         if not is_op(node, *_MASK_ENDS) and any(value.is_graph_output() for value in node.outputs):
             return None
@@ -184,28 +162,29 @@ def assess(graph: ir.Graph, ranges: Mapping[str, Range], masks: Container[ir.Nod
         for index, values in enumerate(_constants(node)):
             reach = float(np.abs(values[values >= _MASKING] if node in masks else values).max(initial=0))
             if reach > _ROOMY:
-                followers = _spread([node], _until_ratio) if not ranges and is_op(node, *_CARRYING, "Pow") else [node]
+                followers = reachable([node], _until_ratio) if not ranges and is_op(node, *_CARRYING, "Pow") else [node]
                 keep(followers, f"a constant of {reach:.3g} is too large for fp16")
             elif 0 < reach < _FAINT and (not is_op(node, *HEAVY) or index == 0):
-                followers = _spread([node], _until_ratio) if is_op(node, *_ARITHMETIC) else [node]
+                followers = reachable([node], _until_ratio) if is_op(node, *_ARITHMETIC) else [node]
                 keep(followers, f"a constant of {reach:.3g} would vanish in fp16")
         if _squares(node):
             keep(_normalization(node), "sums of squares overflow fp16")
         elif is_op(node, *_GROWING) and not any(name_of(value) in ranges for value in node.outputs):
-            keep(_spread([node], _until_ratio), f"the result of {node.op_type} may overflow fp16")
+            keep(reachable([node], _until_ratio), f"the result of {node.op_type} may overflow fp16")
         if _moves_batch_into_product(node):
             keep([node], "ONNX Runtime crashes on loading this Transpose in fp16")
         if is_op(node, "Cast") and _sums_codes(node):
             scaling = _readers(node)
             keep(
-                [*scaling, *_spread(_writers(v for n in scaling for v in n.inputs), _feeding)], "it scales integer sums"
+                [*scaling, *reachable(_writers(v for n in scaling for v in n.inputs), _feeding)],
+                "it scales integer sums",
             )
         exact, what = _exact_inputs(node)
         if exact:
             own = [] if is_op(node, "Resize", "Upsample") else [node]
             sources = [source for source in _writers(exact) if not _is_layer(source)]
-            keep([*own, *_spread(sources, _feeding)], f"it computes or takes {what}, which fp16 is too coarse for")
-    keep(_spread([node for node in nodes if _counts(node)], _counting), "it computes with sizes or positions")
+            keep([*own, *reachable(sources, _feeding)], f"it computes or takes {what}, which fp16 is too coarse for")
+    keep(reachable([node for node in nodes if _counts(node)], _counting), "it computes with sizes or positions")
     for node in nodes:
         for value in _floats((*node.inputs, *node.outputs)):
             reach = float(found.reach.max()) if (found := ranges.get(name_of(value))) else 0
@@ -227,14 +206,14 @@ def _moves_batch_into_product(node: ir.Node) -> bool:
 
 def _sums_codes(cast: ir.Node) -> bool:
     """Whether it reads an integer kernel's sums, which are as large as their scales are small."""
-    return any(is_op(node, "ConvInteger", "MatMulInteger") for node in _spread([cast], _integer_writers))
+    return any(is_op(node, "ConvInteger", "MatMulInteger") for node in reachable([cast], _integer_writers))
 
 
 def _counts(node: ir.Node) -> bool:
     """Whether the node makes floats from a size or a position."""
     if not _floats(node.outputs) or not is_op(node, "Cast", "Range"):
         return False
-    sources = _spread([node], lambda other: [] if is_op(other, "Shape", "Size", "Range") else _integer_writers(other))
+    sources = reachable([node], lambda other: [] if is_op(other, "Shape", "Size", "Range") else _integer_writers(other))
     return any(is_op(source, "Shape", "Size", "Range", "ArgMax", "TopK", "NonZero") for source in sources)
 
 
@@ -260,7 +239,7 @@ def needless(half: Container[ir.Node], graph: ir.Graph) -> list[ir.Node]:
     seen: set[ir.Node] = set()
     for start in all_nodes(graph):
         if start in half and start not in seen:
-            island = _spread([start], lambda node: [other for other in _neighbours(node) if other in half])
+            island = reachable([start], lambda node: [other for other in _neighbours(node) if other in half])
             seen.update(island)
             border = {other for node in island for other in _neighbours(node) if other not in half}
             weights = (

@@ -22,6 +22,7 @@ from onnxhone.model.graph import (
     sole_reader,
 )
 from onnxhone.model.operands import Unproven, arg, tensor_of
+from onnxhone.model.operators import REARRANGING
 from onnxhone.model.tensors import Array
 
 # conv, product and recurrent layers have integer kernels; a lookup reads only some rows; the rest only store weights.
@@ -29,7 +30,6 @@ Kind = Literal["conv", "product", "recurrent", "lookup", "stored"]
 
 _NARROWEST_TABLE = 4
 _SMALLEST_SLICED_TABLE = 16384
-_VIEWS = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 # The weights of ONNX Runtime's own operators: each slot, with the axes of its channels.
 _RUNTIME_WEIGHTS: dict[str, dict[int, tuple[int, ...]]] = {
@@ -126,7 +126,7 @@ class Layer:
     @property
     def is_view(self) -> bool:
         """Whether it only hands its weight on, to be computed with elsewhere."""
-        return is_op(self.node, *_VIEWS)
+        return is_op(self.node, *REARRANGING)
 
     @property
     def is_depthwise(self) -> bool:
@@ -291,7 +291,7 @@ def _layer(node: ir.Node) -> Layer | None:
 def _other_reader(node: ir.Node, layers: dict[ir.Node, Layer], weights: dict[ir.Value, Weight]) -> Layer | None:
     """A node that would keep a layer's weight in float beside its narrow copy, or a view that hides it from one."""
     slot = next((slot for slot, value in enumerate(node.inputs) if value in weights), None)
-    is_view = is_op(node, *_VIEWS) and constant_tensor(node.inputs[0]) is not None
+    is_view = is_op(node, *REARRANGING) and constant_tensor(node.inputs[0]) is not None
     if slot is None and not is_view:
         return None
     readers = node.outputs[0].consumers()

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxhone.model.builder import Builder, Names
 from onnxhone.model.graph import all_nodes, attribute, constant_tensor, is_op, name_of, operand, producer, sole_reader
 from onnxhone.model.operands import Unproven, arg, array_of, scalar_of, tensor_of
+from onnxhone.model.operators import REARRANGING
 from onnxhone.model.opsets import opset_of
 from onnxhone.model.tensors import Array
 from onnxhone.precision.emit.editing import set_operand, take_over
@@ -20,12 +21,12 @@ from onnxhone.precision.plan import Settings
 from onnxhone.simplify.evaluate import evaluate
 from onnxhone.simplify.matching import made_by, use_count
 from onnxhone.simplify.rules.affine import AFFINE, read_affine
-from onnxhone.targets.table import Target
+from onnxhone.targets.target import Target
 
 IsFixed = Callable[[ir.Node], object]
 
 _CODES = (ir.DataType.INT8, ir.DataType.UINT8)
-_KEEPING_GRID = ("Flatten", "MaxPool", "Relu", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_KEEPING_GRID = (*REARRANGING, "MaxPool", "Relu")
 
 
 def fake_quantizers(model: ir.Model) -> list[ir.Node]:

@@ -12,17 +12,17 @@ from onnxhone.precision.graph import learned
 from onnxhone.precision.graph.layers import key_of
 from onnxhone.precision.graph.unfusing import UNFUSINGS
 from onnxhone.precision.plan import Settings
-from onnxhone.precision.search.candidates import INTEGER_FORMS
-from onnxhone.targets.table import Target
+from onnxhone.precision.variants import Variant
+from onnxhone.targets.target import Feature, Target
 
 
-def unfused(model: ir.Model, variant: str, is_fixed: learned.IsFixed = lambda node: False) -> ir.Model:
+def unfused(model: ir.Model, variant: Variant, is_fixed: learned.IsFixed = lambda node: False) -> ir.Model:
     """The model itself if there is nothing to take apart. Nodes that `is_fixed` stay as they are."""
 
     def fused(graph: ir.Graph) -> list[ir.Node]:
         return [node for node in all_nodes(graph) if (node.domain, node.op_type) in UNFUSINGS and not is_fixed(node)]
 
-    if variant not in INTEGER_FORMS or not fused(model.graph):
+    if not variant.is_integer or not fused(model.graph):
         return model
     model = model.clone()
     names = Names(model.graph)
@@ -33,7 +33,9 @@ def unfused(model: ir.Model, variant: str, is_fixed: learned.IsFixed = lambda no
     return _tidied(model)
 
 
-def lowered(model: ir.Model, variant: str, target: Target, settings: Settings, is_fixed: learned.IsFixed) -> ir.Model:
+def prepared(
+    model: ir.Model, variant: Variant, target: Target, settings: Settings, is_fixed: learned.IsFixed
+) -> ir.Model:
     model = unfused(model, variant, is_fixed)
     if not learned.fake_quantizers(model):
         return model
@@ -41,7 +43,7 @@ def lowered(model: ir.Model, variant: str, target: Target, settings: Settings, i
     names = Names(model.graph)
     learned.store_codes(model, names, is_fixed)
     prune(model.graph)
-    if settings.fuse_learned and INTEGER_FORMS.get(variant) and target.runtime_operators and target.kernels:
+    if settings.fuse_learned and variant.kernels and target.has(Feature.RUNTIME_OPERATORS) and target.kernels:
         learned.fuse(model, names, target, settings, is_fixed)
     return _tidied(model)
 

@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from onnxhone.model.graph import attribute, constant_tensor, is_op, operand, sole_reader
 from onnxhone.model.operands import Unproven, arg, scalar_of, tensor_of
+from onnxhone.model.operators import REARRANGING, SELECTING, SHAPE_READERS
 from onnxhone.precision.graph.layers import Layer, key_of
 
 # They only select or move the values of their first input, so its scale serves their outputs too.
-MOVING = frozenset(("MaxPool", "Resize", "Split", "Slice", "Reshape", "Flatten", "Transpose", "DepthToSpace"))
+MOVING = frozenset((*SELECTING, *REARRANGING)) - {"Squeeze", "Unsqueeze"}
 UNIT_RANGE = frozenset(("Sigmoid", "HardSigmoid"))
 _BOUND_SLOTS = {"Relu": (0, 0), "Clip": (1, 2), "Max": (1, 0), "Min": (0, 1)}  # 0 for no such bound.
 
@@ -22,7 +23,7 @@ def activations(node: ir.Node) -> list[ir.Value]:
 
 
 def data_readers(value: ir.Value) -> list[ir.Node]:
-    return [node for node in value.consumers() if not is_op(node, "Shape", "Size")]
+    return [node for node in value.consumers() if not is_op(node, *SHAPE_READERS)]
 
 
 def _adds_axes(bound: ir.Value, data: ir.Value) -> bool:

@@ -1,39 +1,33 @@
-"""The choices that a variant leaves open: groups of layers, each with a ladder of forms."""
+"""The choices that a variant leaves open: groups of layers, each with the forms that it could take."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 import onnx_ir as ir
 
+from onnxhone.errors import OnnxhoneError
 from onnxhone.model.graph import all_nodes, name_of
 from onnxhone.model.opsets import opset_of
 from onnxhone.precision.calibrate.statistics import Statistics, moments_key
 from onnxhone.precision.emit.half import half_slots
 from onnxhone.precision.emit.storage import PER_AXIS_OPSET
-from onnxhone.precision.graph import half_safety
 from onnxhone.precision.graph.layers import Layer, key_of, sharing
-from onnxhone.precision.plan import DYNAMIC, FP16, FP16_WEIGHTS, FP32, INT8_WEIGHTS, STATIC, Form
+from onnxhone.precision.graph.regions import exits
+from onnxhone.precision.plan import DYNAMIC, FP16, FP16_WEIGHTS, FP32, INT8_WEIGHTS, STATIC, Form, Plan
 from onnxhone.precision.search.selection import Selection
-from onnxhone.targets.table import Target
+from onnxhone.precision.variants import Variant
+from onnxhone.targets.target import Feature, Lowering, Target
 
-# The kinds of layer that each variant runs on integer kernels, and how.
-INTEGER_FORMS: dict[str, dict[str, Form]] = {
-    "int8": {"conv": STATIC, "product": DYNAMIC, "recurrent": DYNAMIC},
-    "int8-static": {"conv": STATIC, "product": STATIC},
-    "int8-dynamic": {"product": DYNAMIC, "recurrent": DYNAMIC},
-    "int8-weights": {},
-    "int4-weights": {},
-}
 FIRST_OPSETS = {STATIC: (13, "DequantizeLinear with a scale per channel"), DYNAMIC: (11, "DynamicQuantizeLinear")}
 _FEWEST_WEIGHTS = 128  # Below this, the scales and nodes outweigh what is saved.
-_BLOCKS = {4: 64, 8: 128}
+_BLOCKS = {4: 64, 8: 128}  # By bits. Shorter ones are more exact, and store more scales.
+_BLOCK_RULE = "packed weights need a block, and integer forms take none"
 
 
-def kernel_form(variant: str, kind: str, target: Target) -> Form | None:
-    """The integer form that the variant gives this kind of layer. Plain int8 makes do with static where it must."""
-    wanted = INTEGER_FORMS.get(variant, {}).get(kind)
-    forms = [] if wanted is None else [wanted, STATIC] if variant == "int8" else [wanted]
-    return next((form for form in forms if (form.name, kind) in target.kernels), None)
+def kernel_form(variant: Variant, kind: str, target: Target) -> Form | None:
+    """The integer form that the variant would give this kind of layer first."""
+    return next((Form(name) for name in variant.kernels.get(kind, ()) if (name, kind) in target.kernels), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +35,10 @@ class Unit:
     """Nodes whose precision is decided together, such as layers with tied weights."""
 
     nodes: tuple[ir.Node, ...]
-    ladder: tuple[Form, ...]  # The lowest precision first, and fp32 last.
-    reason: str = ""  # Why the ladder starts higher than the variant asks.
+    candidates: tuple[Form, ...]  # The lowest precision first, and fp32 last.
+    reason: str = ""  # Why even the first is higher than the variant asks.
     layers: tuple[Layer, ...] = ()
-    others: Mapping[str, Sequence[Form]] = field(default_factory=dict)  # The own ladders of layers beside the first.
+    others: Mapping[str, Sequence[Form]] = field(default_factory=dict)  # The candidates of layers beside the first.
 
     @property
     def key(self) -> str:
@@ -57,68 +51,91 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Ladders:
-    variant: str
+class Candidates:
+    """Which forms a node can take, and why not the others. The search and a replayed plan are both held to this."""
+
+    model: ir.Model
+    variant: Variant
     target: Target
     statistics: Statistics
-    opset: int
+    selection: Selection
     block_size: int | None = None
-    scales_per_channel: bool = True  # Whether a static convolution may be smoothed.
+    per_channel: bool = True
     judgeable: bool = True  # Whether the outputs repeat from run to run.
-    nested: Container[str] = ()  # The keys of layers inside branches and loops.
 
-    def integer_form(self, layer: Layer) -> Form | None:
-        form = kernel_form(self.variant, layer.kind, self.target)
-        if form is None or (layer.kind == "recurrent" and not self.target.runtime_operators):
+    def obstacle(self, form: Form, node: ir.Node, layer: Layer | None) -> str | None:
+        if form == FP32 or (form == FP16_WEIGHTS and layer is not None):
             return None
-        return form if self.opset >= FIRST_OPSETS[form][0] or (form == STATIC and not self.statistics.ranges) else None
+        if form == FP16 and not half_slots(node, opset_of(self.model)):
+            return f"{node.op_type} is not known to be safe in fp16"
+        if form == FP16:
+            return None if self.target.has(Feature.HALF_ARITHMETIC) else f"{self.target.name} computes in fp32"
+        if layer is None:
+            return "it has no weights"
+        return next((why for applies, why in self._objections(form, layer) if applies), None)
+
+    def _objections(self, form: Form, layer: Layer) -> Iterator[tuple[object, str]]:
+        target, kind, opset = self.target, layer.kind, opset_of(self.model)
+        has_own_operators = target.has(Feature.RUNTIME_OPERATORS)
+        yield form.block if form.is_integer else form.packed and not form.block, _BLOCK_RULE
+        yield (
+            form.packed and (kind != "product" or form.is_integer),
+            "only a MatMul's or a Gemm's weights can be packed",
+        )
+        packs = has_own_operators and form.bits in target.packed_bits
+        yield form.packed and not packs, f"{target.name} takes no packed {form.bits}-bit weights"
+        yield (form.block or form.bits == 4) and not target.has(Feature.BLOCKS), f"{target.name} takes no blocks"
+        yield form.per_token and (form.name, kind) != (DYNAMIC.name, "product"), "per_token is for a dynamic product"
+        smoothable = kind == "product" or (kind == "conv" and (layer.groups == 1 or layer.is_depthwise))
+        yield form.smooth and not (form.is_integer and smoothable), "smooth is for an integer product or Conv"
+        yield form.smooth and Lowering.SYMMETRIC_INPUTS in target.lowerings, f"{target.name} takes no smooth layer"
+        if not form.is_integer:
+            one_axis = len(layer.weight.channel_axes) <= 1 and opset >= PER_AXIS_OPSET
+            yield Lowering.DEQUANTIZE_TABLES in target.lowerings and not one_axis, "DequantizeLinear cannot widen it"
+            return
+        lacking = f"{target.name} has no {form.name.removeprefix('int8-')} integer kernel for it"
+        yield (form.name, kind) not in target.kernels or (kind == "recurrent" and not has_own_operators), lacking
+        if form.name == STATIC.name:
+            needed = map(name_of, [layer.data, *(exits(layer.node) if kind == "conv" else ())])
+            nested = layer.node.graph is not self.model.graph and self.statistics.ranges
+            yield nested, "no ranges are measured inside a branch or loop"
+            yield any(name not in self.statistics.ranges for name in needed), "its ranges need --data"
+        yield opset < FIRST_OPSETS[Form(form.name)][0], f"{lacking} at opset {opset}"
+
+    def _able(self, layer: Layer, forms: Iterable[Form]) -> list[Form]:
+        return [form for form in forms if not self.obstacle(form, layer.node, layer)]
 
     def of(self, layer: Layer, tied: bool) -> tuple[list[Form], str]:
+        """The lowest precision first, with the reason if that is higher than the variant asks."""
         integer, reason = self._integer(layer, tied)
         if layer.weight.tensor.size < _FEWEST_WEIGHTS or layer.weight.depth < 4:
             return [*integer, FP32], reason or "too few weights to be worth storing in fewer bits"
         return [*integer, *self._stored(layer), FP16_WEIGHTS, FP32], reason
 
     def _integer(self, layer: Layer, tied: bool) -> tuple[list[Form], str]:
-        form = self.integer_form(layer)
-        if form is None:
-            lacks_kernel = INTEGER_FORMS[self.variant] and layer.kind != "lookup" and not layer.is_view
-            return (
-                [],
-                f"{self.variant} has no integer kernel for this {layer.node.op_type} here" if lacks_kernel else "",
-            )
-        if form == STATIC and self.variant == "int8" and not self.judgeable:
+        first, variant = kernel_form(self.variant, layer.kind, self.target), self.variant
+        if first is None:
+            lacks_kernel = bool(variant.kernels) and layer.kind != "lookup" and not layer.is_view
+            return [], f"{variant.name} has no integer kernel for this {layer.node.op_type} here" * lacks_kernel
+        if first == STATIC and not variant.insists_on and not self.judgeable:
             return [], "a random output would hide what static ranges do to it"
-        if form == STATIC and (name_of(layer.data) not in self.statistics.ranges or layer.key in self.nested):
-            measured = bool(self.statistics.ranges)
-            if layer.kind == "conv" or (DYNAMIC.name, layer.kind) not in self.target.kernels:
-                return [], "no ranges are measured inside a branch or loop" if measured else "its ranges need --data"
-            form = DYNAMIC
-        smooths = layer.kind != "recurrent" and moments_key(layer) in self.statistics.moments and not tied
-        smoothing = (False, True) if smooths else (False,)
-        if layer.kind == "conv" and self.scales_per_channel and (layer.groups == 1 or layer.is_depthwise):
-            return [replace(form, smooth=smooth) for smooth in smoothing], ""
-        if layer.kind != "product" or self.target.symmetric:
-            return [form], ""
-        if form == STATIC:
-            return [replace(form, smooth=smooth) for smooth in smoothing], ""
-        return [
-            replace(form, smooth=smooth, per_token=per_token) for per_token in (False, True) for smooth in smoothing
-        ], ""
+        if not (able := self._able(layer, map(Form, variant.kernels[layer.kind]))):
+            return [], self.obstacle(first, layer.node, layer) or ""
+        rescales = layer.kind != "conv" or (self.per_channel and self.target.has(Feature.RESCALING))
+        smooths = rescales and moments_key(layer) in self.statistics.moments and not tied
+        options = product((False, True), (False, True) if smooths else (False,))
+        return self._able(layer, (replace(able[0], per_token=token, smooth=smooth) for token, smooth in options)), ""
 
     def _stored(self, layer: Layer) -> list[Form]:
-        if self.target.dequantizes_tables and (len(layer.weight.channel_axes) > 1 or self.opset < PER_AXIS_OPSET):
-            return []  # DequantizeLinear cannot widen them, and nothing else may.
-        if INTEGER_FORMS[self.variant]:
-            return [INT8_WEIGHTS]
-        packs = layer.kind == "product" and self.target.runtime_operators and self.block_size != 0
-        forms = []
-        if self.variant == "int4-weights" and layer.weight.depth >= 16:
-            forms.append(Form("int4-weights", self._block(layer, 4), packed=packs))
-        if packs and 8 in self.target.packed_bits and layer.weight.depth >= 16:
-            forms.append(Form(INT8_WEIGHTS.name, self._block(layer, 8), packed=True))
-        blocked = self.variant == "int8-weights" and self.block_size and layer.weight.depth > self.block_size
-        return [*forms, replace(INT8_WEIGHTS, block=self.block_size or 0) if blocked else INT8_WEIGHTS]
+        if self.variant.kernels:
+            return self._able(layer, [INT8_WEIGHTS])
+        depth, forms = layer.weight.depth, []
+        if self.variant.bits == 4 and depth >= 16:
+            plain = Form("int4-weights", self._block(layer, 4))
+            forms += self._able(layer, [replace(plain, packed=True), plain])[:1]
+        forms += [Form(INT8_WEIGHTS.name, self._block(layer, 8), packed=True)] * (depth >= 16)
+        block = self.block_size if self.variant.bits == 8 and self.block_size and depth > self.block_size else 0
+        return self._able(layer, [*forms, replace(INT8_WEIGHTS, block=block)])
 
     def _block(self, layer: Layer, bits: int) -> int:
         if self.block_size is not None:
@@ -128,44 +145,32 @@ class Ladders:
             block //= 2
         return block
 
+    def units(self, layers: dict[str, Layer]) -> list[Unit]:
+        units = []
+        for group in sharing(layers).values():
+            objections = {layer: self.selection.objection(layer.node) for layer in group}
+            units += [Unit((layer.node,), (FP32,), why, (layer,)) for layer, why in objections.items() if why]
+            if free := [layer for layer in group if not objections[layer]]:
+                free.sort(key=lambda layer: (layer.is_view, layer.kind == "lookup", layer.kind == "stored"))
+                own = {layer.key: self.of(layer, tied=len(group) > 1) for layer in free}
+                forms, reason = own[free[0].key]
+                others = {key: each for key, (each, _) in own.items()}
+                units.append(Unit(tuple(layer.node for layer in free), tuple(forms), reason, tuple(free), others))
+        return units
 
-def layer_units(layers: dict[str, Layer], ladders: Ladders, selection: Selection) -> list[Unit]:
-    units = []
-    for group in sharing(layers).values():
-        free = []
-        for layer in group:
-            if objection := selection.objection(layer.node):
-                units.append(Unit((layer.node,), (FP32,), objection, (layer,)))
-            else:
-                free.append(layer)
-        if free:
-            free.sort(key=lambda layer: (layer.is_view, layer.kind == "lookup", layer.kind == "stored"))
-            own = {layer.key: ladders.of(layer, tied=len(group) > 1) for layer in free}
-            ladder, reason = own[free[0].key]
-            others = {key: forms for key, (forms, _) in own.items()}
-            units.append(Unit(tuple(layer.node for layer in free), tuple(ladder), reason, tuple(free), others))
-    return units
-
-
-def half_units(
-    model: ir.Model, layers: dict[str, Layer], statistics: Statistics, selection: Selection, target: Target
-) -> list[Unit]:
-    masks = half_safety.find_masks(model.graph)
-    wide = half_safety.assess(model.graph, statistics.ranges, masks)
-    able = dict.fromkeys(node for node in all_nodes(model.graph) if half_slots(node, opset_of(model)))
-
-    def unit(*nodes: ir.Node) -> Unit:
-        objection = next(filter(None, map(selection.objection, nodes)), None)
-        reason = objection or next((wide[node] for node in nodes if node in wide), "")
-        narrow = key_of(nodes[0]) in layers and not objection
-        narrow = narrow and ((nodes[0] in able and not reason) or half_safety.weights_fit(nodes[0]))
-        reason = reason or ("" if nodes[0] in able else f"{nodes[0].op_type} is not known to be safe in fp16")
-        reason = reason or ("" if target.computes_half else f"{target.name} computes in fp32")
-        return Unit(nodes, (*([] if reason else [FP16]), *([FP16_WEIGHTS] if narrow else []), FP32), reason)
-
-    if not target.computes_half:
-        return [unit(layer.node) for layer in layers.values()]
-    # A mask is half all the way or not at all: its fp32 value would become an infinity at the Cast.
-    masking = dict.fromkeys(node for node in masks if node in able)
-    alone = (node for node in able | dict.fromkeys(layer.node for layer in layers.values()) if node not in masking)
-    return [*map(unit, alone), *([unit(*masking)] if masking else [])]
+    def check(self, plan: Plan, layers: dict[str, Layer]) -> None:
+        """Refuse a plan that was edited, or made for another target or other flags, if it cannot be followed."""
+        nodes = {key_of(node): node for node in all_nodes(self.model.graph)}
+        has_integers = any(form.bits <= 8 for form in plan.forms.values())
+        for key, entry in plan.layers.items():
+            if key not in nodes:
+                hint = "give the data that it was made with, or remove the entry"
+                raise OnnxhoneError(f"the plan names an unknown layer, {key!r}", hint)
+            obstacle = self.obstacle(entry.form, nodes[key], layers.get(key))
+            if entry.form == FP16 and has_integers:
+                obstacle = "one plan cannot mix fp16 computation with integer forms"
+            if entry.form != FP32 and not entry.pinned and (objection := self.selection.objection(nodes[key])):
+                obstacle = f"it is {objection}"
+            if obstacle:
+                hint = "give that layer another form, or leave out --plan to have a new one made"
+                raise OnnxhoneError(f"the plan makes {key!r} {entry.form}, but {obstacle}", hint)

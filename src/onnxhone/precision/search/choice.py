@@ -1,4 +1,7 @@
-"""The cheapest forms whose estimated errors add up to no more than a given amount."""
+"""The cheapest forms whose estimated errors add up to no more than a given amount.
+
+The price of a plan is its time plus three times its size, each as a share of the original's.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,14 +16,13 @@ from onnxhone.precision.search import costs as cost
 from onnxhone.precision.search.candidates import Unit
 from onnxhone.precision.search.cut import SINK, SOURCE, UNCUTTABLE, Edge, source_side
 from onnxhone.targets.costs import Costs
-from onnxhone.targets.table import Target
+from onnxhone.targets.target import Target
 
 Choice = dict[Unit, Form]
 Errors = Callable[[Unit, Form], float]
 
 _SIZE_WORTH = 3.0  # A hundredth of the original's size counts as much as this many hundredths of its time.
-_BISECTIONS = 12
-_REFILLS = 3
+_BISECTIONS, _REFILLS = 12, 3  # Each is a minimum cut, and leaves less of the allowed error unused.
 
 
 def forms_of(choice: Choice) -> dict[str, Form]:
@@ -105,12 +107,12 @@ def make_chooser(
             weights = sum(
                 value.const_value.nbytes for node in unit.nodes for value in node.inputs if value and value.const_value
             )
-            return (unit.ladder.index(form) + weights * form.bits / 32 / 1e5) / len(units)
+            return (unit.candidates.index(form) + weights * form.bits / 32 / 1e5) / len(units)
         forms = unit.forms(form)
         spent = sum(time(layer, forms[layer.key], costs, statistics) for layer in unit.layers) / total_time
         return spent + _SIZE_WORTH * cost.stored_bytes(unit.layers[0], form) / total_bytes
 
-    prices = {unit: {form: price(unit, form) for form in unit.ladder} for unit in units}
+    prices = {unit: {form: price(unit, form) for form in unit.candidates} for unit in units}
     borders = [] if eager else _borders(graph, units, target, costs, statistics)
     return Chooser(prices, [(tail, head, nanoseconds / total_time) for tail, head, nanoseconds in borders])
 
@@ -119,7 +121,9 @@ def _borders(
     graph: ir.Graph, units: Sequence[Unit], target: Target, costs: Costs, statistics: Statistics
 ) -> list[Edge]:
     """A value is converted once if some of the nodes that touch it are integer and some are not."""
-    convs = {layer: unit for unit in units if STATIC in unit.ladder for layer in unit.layers if layer.kind == "conv"}
+    convs = {
+        layer: unit for unit in units if STATIC in unit.candidates for layer in unit.layers if layer.kind == "conv"
+    }
     sides: dict[ir.Node, Hashable] = {layer.node: unit for layer, unit in convs.items()}
     edges: list[Edge] = []
     for node in links(graph, convs, target.integer_ops):

@@ -11,7 +11,7 @@ _CALIBRATION_SHARE, _SENSITIVITY_SHARE = 0.17, 0.45
 _FEWEST_CALIBRATING, _FEWEST_PROBING, _MOST_PROBING = 16, 2, 24
 
 
-class Budget:
+class Effort:
     def __init__(self, layer_nanoseconds: Mapping[str, float], model_bytes: int, deadline: float | None) -> None:
         self.layer_seconds = {key: _OTHER_NODES * spent / 1e9 for key, spent in layer_nanoseconds.items()}
         self._forward = sum(self.layer_seconds.values()) + 1e-3

@@ -21,12 +21,14 @@ from onnxhone.precision.graph.stages import Tensors, split
 from onnxhone.precision.plan import INT8_WEIGHTS, Form, Forms
 from onnxhone.precision.search.candidates import Unit
 from onnxhone.precision.search.choice import Choice, forms_of
-from onnxhone.precision.search.effort import Budget
-from onnxhone.targets.ort import RuntimeFailure, Session
+from onnxhone.precision.search.effort import Effort
+from onnxhone.targets.ort import OnnxRuntime, RuntimeFailure, Session
 
 Apply = Callable[[ir.Model, Forms], ir.Model]
 
-_BRANCHING = 6
+_BRANCHING = (
+    6  # The parts of a harmful group. More cost trials where one layer is at fault, and save them where all are.
+)
 _STORED_OVER_KERNEL = 0.25  # The squared error of weights within 127, over that of weights within 64.
 _UNMEASURED = 1e-12  # Optimism: a form is measured only once it is chosen.
 
@@ -40,14 +42,15 @@ class Sensitivity:
         reference: Reference,
         roles: Sequence[Role],
         statistics: Statistics,
-        budget: Budget,
+        effort: Effort,
+        ort: OnnxRuntime,
     ) -> None:
-        self._apply, self._reference, self._roles, self._budget = apply, reference, roles, budget
+        self._apply, self._reference, self._roles, self._effort = apply, reference, roles, effort
         self._share_of_weights = cache(partial(share_of_weights, statistics=statistics))
         self._outputs = [name_of(value) for value in model.graph.outputs]
-        self._stages = split(model, layers)
-        self._sessions = [Session(stage.model, threads=1) for stage in self._stages]
-        own = [sum(budget.layer_seconds.get(key, 0) for key in stage.keys) for stage in self._stages]
+        self._stages, self._ort = split(model, layers), ort
+        self._sessions = [Session(stage.model, ort, threads=1) for stage in self._stages]
+        own = [sum(effort.layer_seconds.get(key, 0) for key in stage.keys) for stage in self._stages]
         self._seconds_from = list(accumulate(reversed(own)))[::-1]
         self.measured: dict[Unit, dict[Form, float]] = {}
 
@@ -57,7 +60,7 @@ class Sensitivity:
         if not known or not form.noise:
             return form.noise * _UNMEASURED
         nearest = min(known, key=lambda other: (other != form, abs(math.log(other.noise / form.noise))))
-        plain = unit.ladder[0]
+        plain = unit.candidates[0]
         if nearest.is_integer and not form.is_integer and plain in known:
             share = self._share_of_weights(unit.layers[0])
             if share is not None:
@@ -73,13 +76,13 @@ class Sensitivity:
             and form not in self.measured.get(unit, ())
             and (unit not in self.measured or self.error(unit, form) > negligible / 8)
         }
-        if not open_ or (self.measured and self._budget.is_spent):
+        if not open_ or (self.measured and self._effort.is_spent):
             return False
         self._left = dict(open_)
         tensors = [sample.read() for sample in self._reference.samples]
         for index in progress.track(range(len(self._stages)), "Measuring each layer's effect"):
             group = [unit for unit in self._left if unit.key in self._stages[index].keys]
-            if self._budget.is_late:
+            if self._effort.is_late:
                 return False
             if group:
                 self._probe(index, tensors, group, negligible)
@@ -93,7 +96,7 @@ class Sensitivity:
     def _probe(self, index: int, tensors: list[Tensors], group: list[Unit], negligible: float) -> None:
         """A group that does little harm as a whole needs no closer look."""
         error = self._trial(index, tensors, {unit: self._left[unit] for unit in group})
-        if len(group) > 1 and error > negligible and not self._budget.is_spent:
+        if len(group) > 1 and error > negligible and not self._effort.is_spent:
             size = -(-len(group) // _BRANCHING)
             for start in range(0, len(group), size):
                 self._probe(index, tensors, group[start : start + size], negligible)
@@ -115,7 +118,7 @@ class Sensitivity:
             if any(key_of(node) in stage.keys for unit in choice for node in unit.nodes)
         ]
         first = index if touched[0] == index else 0
-        self._budget.spend(self._seconds_from[first] * len(tensors), loads=len(touched) / len(self._stages))
+        self._effort.spend(self._seconds_from[first] * len(tensors), loads=len(touched) / len(self._stages))
 
         def tally(sample: int) -> list[Tally]:
             carried = tensors[sample] if first == index else self._reference.samples[sample].read()
@@ -124,7 +127,7 @@ class Sensitivity:
             return self._reference.tally(self._roles, sample, as_arrays([carried[name] for name in self._outputs]))
 
         try:
-            changed = {at: Session(self._apply(self._stages[at].model, forms), threads=1) for at in touched}
+            changed = {at: Session(self._apply(self._stages[at].model, forms), self._ort, threads=1) for at in touched}
             return Score(self._roles, list(in_parallel(tally, range(len(tensors))))).error
         except RuntimeFailure:  # A form that the runtime cannot run is as bad as one that ruins every answer.
             return 1.0

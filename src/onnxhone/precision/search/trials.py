@@ -18,18 +18,18 @@ from onnxhone.precision.graph.layers import Layer
 from onnxhone.precision.plan import FP16_WEIGHTS, FP32, INT8_WEIGHTS, Form
 from onnxhone.precision.search.candidates import Unit
 from onnxhone.precision.search.choice import Choice, Chooser, forms_of
-from onnxhone.precision.search.effort import Budget
+from onnxhone.precision.search.effort import Effort
 from onnxhone.precision.search.sensitivity import Apply, Sensitivity
-from onnxhone.targets.ort import RuntimeFailure, Session
-from onnxhone.targets.runtimes import ONNX_RUNTIME, Runtime
+from onnxhone.targets.ort import OnnxRuntime, RuntimeFailure, Session
+from onnxhone.targets.target import Target
 
-_ROUNDS = 5
-_AIM, _CLOSE_ENOUGH = 0.88, 0.7  # Of the allowed loss.
-_NEGLIGIBLE = 0.04  # Of the allowed error.
-_HOPE = 0.1  # Of the allowed error.
-_REMEASURINGS = 5
-_WORTH_SWITCHING = 1.03
-_PADDING_LEEWAY = 1.5
+_ROUNDS = 5  # Trials after one holds. More would close in on the limit, for a pass over the samples each.
+_AIM, _CLOSE_ENOUGH = 0.88, 0.7  # Of the allowed loss. Aiming higher gains speed, and overshoots more often.
+_NEGLIGIBLE = 0.04  # Of the allowed error. A group that costs less is not measured layer by layer.
+_HOPE = 0.1  # Of the allowed error: what an unmeasured form is taken to cost at most, so that it gets a trial.
+_REMEASURINGS = 5  # How often a choice may send for measurements before it must do with estimates.
+_WORTH_SWITCHING = 1.03  # A finalist that wins by less may only have been lucky.
+_PADDING_LEEWAY = 1.5  # The padded batches are few, so their error is noisy.
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Evidence:
     reference: Reference
     roles: Sequence[Role]
     statistics: Statistics
+    ort: OnnxRuntime
     padded: Reference | None = None
 
     @cached_property
@@ -69,18 +70,15 @@ class Search:
         layers: dict[str, Layer],
         apply: Apply,
         evidence: Evidence,
-        budget: Budget,
+        effort: Effort,
         allowed_loss: float,
         allowed_error: float = math.inf,
     ) -> None:
-        self.model, self.layers, self.apply, self.evidence, self.budget = model, layers, apply, evidence, budget
+        self.model, self.layers, self.apply, self.evidence, self.effort = model, layers, apply, evidence, effort
         self.allowed_loss, self.allowed_error = allowed_loss, allowed_error
         self._tried: dict[tuple[Form, ...], _Trial] = {}
         self._allowed = math.inf  # The estimated error within which the last settled choice was made.
         self.cut_short = False
-
-    def _session(self, choice: Choice) -> Session:
-        return Session(self.apply(self.model, forms_of(choice)), threads=1)
 
     def confirm(self, choice: Choice) -> _Trial:
         key = tuple(choice.values())
@@ -91,7 +89,7 @@ class Search:
     def _run(self, choice: Choice) -> _Trial:
         evidence = self.evidence
         try:
-            run = self._session(choice).run
+            run = Session(self.apply(self.model, forms_of(choice)), evidence.ort, threads=1).run
             score = evidence.reference.score(run, evidence.fitted_roles, f"Trying plan {len(self._tried) + 1}")
             padded = evidence.padded.score(run, evidence.fitted_roles) if evidence.padded else Score([], [])
         except RuntimeFailure:
@@ -105,7 +103,7 @@ class Search:
         forms, first = next(iter(self._tried.items()))
         sizes = [sum(array.size for array in sample.read().values()) for sample in self.evidence.reference.samples]
         order = first.score.worst_samples([max(size, 1) for size in sizes]) if first.score else range(len(sizes))
-        count = self.budget.probing_samples(min(sum(form.noise > 0 for form in forms), 2 * len(self.layers) + 8))
+        count = self.effort.probing_samples(min(sum(form.noise > 0 for form in forms), 2 * len(self.layers) + 8))
         return Sensitivity(
             self.model,
             self.layers,
@@ -113,7 +111,8 @@ class Search:
             self.evidence.reference.only(order[:count]),
             self.evidence.fitted_roles,
             self.evidence.statistics,
-            self.budget,
+            self.effort,
+            self.evidence.ort,
         )
 
     @property
@@ -147,7 +146,7 @@ class Search:
                 best = choice
                 if len(tried) == 1 or loss > _CLOSE_ENOUGH * self.allowed_loss:
                     break
-            self.cut_short = self.budget.is_late
+            self.cut_short = self.effort.is_late
             if self.cut_short or (best is not None and len(tried) >= _ROUNDS):
                 break
             choice = self._choose(chooser, self._next_allowance(tried) if len(tried) < 2 * _ROUNDS else 0)
@@ -185,9 +184,9 @@ class Search:
             return min(allowed, fails * 0.8 ** (len(tried) - 1))
         return allowed if 1.05 * holds < allowed < 0.9 * fails else math.sqrt(holds * fails)
 
-    def fastest_of(self, settled: Choice, rivals: Sequence[Chooser], runtime: Runtime = ONNX_RUNTIME) -> Choice:
+    def fastest_of(self, settled: Choice, rivals: Sequence[Chooser], target: Target) -> Choice:
         """Estimates of cost are rough, so a few plans that other estimates favour are timed against the settled one."""
-        if self.budget.is_late:
+        if self.effort.is_late:
             return settled
         finalists = {tuple(settled.values()): (settled, rivals[0])} if rivals else {}
         for chooser in rivals:
@@ -199,25 +198,25 @@ class Search:
             finalists.setdefault(tuple(choice.values()), (choice, chooser))
         if len(finalists) < 2:
             return settled
-        speedups = self._speedups([choice for choice, _ in finalists.values()], runtime)
+        speedups = self._speedups([choice for choice, _ in finalists.values()], target)
         if max(speedups) < _WORTH_SWITCHING:
             return settled
         choice, chooser = list(finalists.values())[speedups.index(max(speedups))]
         winner = self.settle(chooser, choice)
         if (self.cut_short and winner != choice) or self.confirm(winner).loss > self.allowed_loss:
             return settled
-        if winner == choice or runtime is ONNX_RUNTIME:
+        if winner == choice or not target.child:
             return winner
         # It gave up layers since it was timed, and has never run there as it is now.
-        return winner if self._speedups([settled, winner], runtime)[1] >= 1 else settled
+        return winner if self._speedups([settled, winner], target)[1] >= 1 else settled
 
-    def _speedups(self, choices: Sequence[Choice], runtime: Runtime) -> list[float]:
+    def _speedups(self, choices: Sequence[Choice], target: Target) -> list[float]:
         """Relative to one of them. A plan that the runtime cannot run gets 0, and loses to any that it can."""
         feed, runs = self.evidence.reference.samples[0].read(), {}
         with ExitStack() as loaded:
             for index, choice in enumerate(progress.track(choices, "Timing the finalists")):
                 with suppress(RuntimeFailure):
-                    run = loaded.enter_context(runtime.load(self.apply(self.model, forms_of(choice))))
+                    run = loaded.enter_context(target.runtime.load(self.apply(self.model, forms_of(choice))))
                     run(feed)
                     runs[index] = run
             try:

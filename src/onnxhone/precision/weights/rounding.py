@@ -84,10 +84,10 @@ def _feedback(moments: Moments, centred: bool) -> tuple[Array, Array]:
     )
 
 
-def round_compensated(
+def round_gptq(
     matrix: Array, scales: Array, block: int, bounds: tuple[int, int], moments: Moments, centred: bool
 ) -> Array:
-    """Round the weights one input at a time, letting those still to come make up for the error so far.
+    """GPTQ: round the weights one input at a time, letting those still to come make up for the error so far.
 
     With `centred`, the error on the mean input is left for the bias to correct.
     """

@@ -14,7 +14,7 @@ from onnxhone.precision.graph.regions import exits
 from onnxhone.precision.plan import Form, Forms, Settings
 from onnxhone.precision.weights import rounding
 from onnxhone.precision.weights.once import Once
-from onnxhone.targets.table import FULL_LIMIT, Target
+from onnxhone.targets.target import FULL_LIMIT, Target
 
 HALF_MAX = 65504.0
 MASK_IN_HALF = -32000.0  # Masks as well as the lowest float does, and two of them add up without overflow.
@@ -108,7 +108,7 @@ class WeightStore:
             codes = rounding.round_nearest(matrix, scales, block, bounds)
         else:
             has_bias = owner.bias_slot is not None
-            codes = rounding.round_compensated(matrix, scales, block, bounds, moments, centred=has_bias)
+            codes = rounding.round_gptq(matrix, scales, block, bounds, moments, centred=has_bias)
             if has_bias:
                 shortfall = rounding.mean_error(matrix, codes, scales, block, moments.mean) * np.float32(owner.gain)
         if block:

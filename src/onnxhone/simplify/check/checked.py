@@ -13,11 +13,11 @@ from onnxhone.model.limits import check_demands
 from onnxhone.model.opsets import with_opset
 from onnxhone.samples.feeds import Feed
 from onnxhone.simplify.check.trials import Shapes, Trials
-from onnxhone.simplify.check.verify import Reference, name_random_nodes, with_seeds
+from onnxhone.simplify.check.verify import Expected, name_random_nodes, with_seeds
 from onnxhone.simplify.driver import STEPS
 from onnxhone.simplify.registry import RULES
 from onnxhone.simplify.run import Stats, simplify
-from onnxhone.targets.ort import Session
+from onnxhone.targets.ort import OnnxRuntime, Session
 
 
 class CheckFailed(OnnxhoneError):
@@ -28,10 +28,12 @@ class _CannotRun(OnnxhoneError):
     """The original does not load here, or accepts none of the generated inputs."""
 
 
-def _reference(model: ir.Model, feeds: Sequence[Feed], shapes: Shapes, arrays: Feed, optimize: bool) -> Reference:
+def _reference(
+    model: ir.Model, ort: OnnxRuntime, feeds: Sequence[Feed], shapes: Shapes, arrays: Feed, optimize: bool
+) -> Expected:
     """The model's outputs on the given feeds, and on generated ones that it accepts."""
     try:
-        session = Session(with_seeds(model), optimize=optimize)
+        session = Session(with_seeds(model), ort, optimize=optimize)
     except OnnxhoneError as error:
         raise _CannotRun(error.cause) from None
     ran = [(feed, session.run(feed)) for feed in feeds]
@@ -45,17 +47,17 @@ def _reference(model: ir.Model, feeds: Sequence[Feed], shapes: Shapes, arrays: F
             raise OnnxhoneError(f"the inputs for the check do not fit: {trials.failure.cause}", trials.failure.hint)
         raise _CannotRun(trials.failure.cause)
     ran += trials.ran
-    return Reference(model, [feed for feed, _ in ran], [outputs for _, outputs in ran])
+    return Expected(model, [feed for feed, _ in ran], [outputs for _, outputs in ran], ort)
 
 
-def _any_reference(model: ir.Model, feeds: Sequence[Feed], shapes: Shapes, arrays: Feed) -> Reference:
+def _any_reference(model: ir.Model, ort: OnnxRuntime, feeds: Sequence[Feed], shapes: Shapes, arrays: Feed) -> Expected:
     """Some old forms run only where the runtime's optimizer fuses them away."""
     try:
-        return _reference(model, feeds, shapes, arrays, optimize=False)
+        return _reference(model, ort, feeds, shapes, arrays, optimize=False)
     except OnnxhoneError:
         if not legacy_nodes(model):
             raise
-    return _reference(model, feeds, shapes, arrays, optimize=True)
+    return _reference(model, ort, feeds, shapes, arrays, optimize=True)
 
 
 def _first_guilty(suspects: Sequence[str], fails_with: Callable[[Sequence[str]], bool]) -> str:
@@ -77,6 +79,7 @@ def simplify_checked(
     opset: int | None = None,
     sample_shapes: Mapping[str, tuple[int, ...]] | None = None,
     sample_arrays: Feed | None = None,
+    ort: OnnxRuntime | None = None,
 ) -> tuple[ir.Model, Stats]:
     """A simplified copy that gives the model's outputs on `feeds` and on generated inputs.
 
@@ -104,7 +107,9 @@ def simplify_checked(
     result, stats = attempt(())
     reference, why_unchecked = None, ""
     try:
-        reference = _any_reference(model, list(feeds or ()), sample_shapes or {}, sample_arrays or {})
+        reference = _any_reference(
+            model, ort or OnnxRuntime(), list(feeds or ()), sample_shapes or {}, sample_arrays or {}
+        )
     except _CannotRun as error:
         why_unchecked = error.cause
         progress.say(f"the simplified model is unchecked, since the original does not run here: {why_unchecked}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxhone.model.builder import Builder, Names
+from onnxhone.model.builder import Names, expose
 from onnxhone.model.graph import all_nodes, is_op, name_of
 from onnxhone.model.operands import arg
 from onnxhone.model.opsets import inline_functions
@@ -17,7 +17,7 @@ from onnxhone.model.tensors import Array
 from onnxhone.samples.feeds import Feed, Outputs
 from onnxhone.simplify.evaluate import is_random
 from onnxhone.simplify.matching import FLOATS
-from onnxhone.targets.ort import RuntimeFailure, Session
+from onnxhone.targets.ort import OnnxRuntime, RuntimeFailure, Session
 
 # The error, relative to a tensor's own size, that reordered arithmetic may cause.
 _TOLERANCE = {2: 1e-2, 4: 1e-4, 8: 1e-9}
@@ -79,11 +79,6 @@ def name_random_nodes(model: ir.Model) -> None:
         taken.add(node.name)
 
 
-def run_all(model: ir.Model, feeds: Sequence[Feed], optimize: bool = False) -> list[Outputs]:
-    session = Session(with_seeds(model), optimize=optimize)
-    return [session.run(feed) for feed in feeds]
-
-
 def _nudged(feed: Feed) -> Feed:
     """The feed with its floats moved by a few units in their last digit."""
     rng, nudged = np.random.default_rng(0), dict(feed)
@@ -112,9 +107,7 @@ def _opened(model: ir.Model, keys: Sequence[tuple[str, str]], pinned: bool) -> t
     graph, names, found = copy.graph, Names(copy.graph), _decisions(copy)
     exposed = [arg(found[key]) for key in keys]
     decided = [value for key in keys for value in found[key].outputs if value.name]
-    for value in exposed if pinned else exposed + decided:
-        graph.outputs.append(Builder(graph, names).op("Identity", value))
-        graph.outputs[-1].type = value.type
+    expose(graph, names, exposed if pinned else exposed + decided)
     given = [ir.Value(name=names.fresh("decided"), type=value.type) for value in decided if pinned]
     for value, replacement in zip(decided, given, strict=False):
         value.replace_all_uses_with(replacement, replace_graph_outputs=True)
@@ -127,16 +120,19 @@ def _errors(expected: Sequence[Outputs], got: Sequence[Outputs]) -> Array:
     return np.array([list(map(error, a, b)) for a, b in zip(expected, got, strict=True)])
 
 
-class Reference:
+class Expected:
     """A model's outputs on some feeds, with the runtime's optimizations off."""
 
-    def __init__(self, model: ir.Model, feeds: Sequence[Feed], outputs: Sequence[Outputs]) -> None:
-        self._model, self._feeds, self._outputs = model, feeds, outputs
+    def __init__(self, model: ir.Model, feeds: Sequence[Feed], outputs: Sequence[Outputs], ort: OnnxRuntime) -> None:
+        self._model, self._feeds, self._outputs, self._ort = model, feeds, outputs, ort
+
+    def _run(self, model: ir.Model, feeds: Sequence[Feed], optimize: bool = False) -> list[Outputs]:
+        return list(map(Session(with_seeds(model), self._ort, optimize=optimize).run, feeds))
 
     def complaint(self, candidate: ir.Model) -> str | None:
         """How the candidate differs, if it does by more than rounding explains."""
         try:
-            errors = _errors(self._outputs, run_all(candidate, self._feeds))
+            errors = _errors(self._outputs, self._run(candidate, self._feeds))
             if errors.max() <= 1 or self._is_rounding(candidate):
                 return None
         except RuntimeFailure as failure:
@@ -151,14 +147,14 @@ class Reference:
         theirs = _decisions(candidate)
         keys = [key for key in _decisions(original) if key in theirs]
         shared = len(original.graph.outputs) + len(keys)
-        expected = run_all(_opened(original, keys, pinned=False)[0], self._feeds)
+        expected = self._run(_opened(original, keys, pinned=False)[0], self._feeds)
 
         def errors_when_told(model: ir.Model, feeds: Sequence[Feed], optimize: bool) -> Array:
             pinned, names = _opened(model, keys, pinned=True)
             told = [
                 feed | dict(zip(names, row[shared:], strict=True)) for feed, row in zip(feeds, expected, strict=True)
             ]
-            return _errors(expected, run_all(pinned, told, optimize))
+            return _errors(expected, self._run(pinned, told, optimize))
 
         found = errors_when_told(candidate, self._feeds, optimize=False)
         if found.max() <= 1 or np.isinf(found).any():

@@ -10,7 +10,7 @@ from onnxhone.model.operands import arg, array_of, axes_in, ints, tensor_of
 from onnxhone.model.shapes.dims import at_least, product
 from onnxhone.model.shapes.operators import COMPARISONS, REDUCTIONS, reduced_axes
 from onnxhone.simplify.matching import FLOATS, absorbable, either_way, is_private, made_by, with_constant
-from onnxhone.simplify.registry import Stage, rule
+from onnxhone.simplify.registry import Phase, rule
 from onnxhone.simplify.rewriter import Rewriter
 
 _Type = ir.DataType
@@ -28,7 +28,7 @@ def _fits_in_one(a: ir.Value, b: ir.Value) -> bool:
     return math.prod(np.broadcast_shapes(first.shape.numpy(), second.shape.numpy())) <= max(first.size, second.size)
 
 
-@rule("Div", "Mul", stage=Stage.FOLD)
+@rule("Div", "Mul", phase=Phase.FOLD)
 def merge_scales(node: ir.Node, build: Rewriter) -> ir.Value | None:
     """(x * a) * b -> x * (a * b), and likewise with Div, for moderate constants"""
     middle, second = with_constant(node)
@@ -45,7 +45,7 @@ def merge_scales(node: ir.Node, build: Rewriter) -> ir.Value | None:
     return build.op("Mul", data, merged)
 
 
-@rule("Add", "Sub", stage=Stage.FOLD)
+@rule("Add", "Sub", phase=Phase.FOLD)
 def merge_shifts(node: ir.Node, build: Rewriter) -> ir.Value | None:
     """(x + a) + b -> x + (a + b), and likewise with Sub, unless one constant would swallow the other or x"""
     middle, second = with_constant(node)
@@ -64,7 +64,7 @@ def merge_shifts(node: ir.Node, build: Rewriter) -> ir.Value | None:
     return build.op("Add", data, merged)
 
 
-@rule("Add", stage=Stage.FOLD)
+@rule("Add", phase=Phase.FOLD)
 def fold_residual_into_gate(node: ir.Node, build: Rewriter) -> ir.Value | None:
     """x + x * gate -> x * (gate + 1), for a sigmoid gate that is smaller than x"""
     for data, gated in either_way(node):

@@ -13,7 +13,7 @@ from onnxhone.model.shapes.layout import squeezed_axes
 from onnxhone.model.shapes.operators import POINTWISE
 from onnxhone.model.tensors import Array
 from onnxhone.simplify.matching import FLOATS, absorbable
-from onnxhone.simplify.registry import Stage, rule
+from onnxhone.simplify.registry import Phase, rule
 from onnxhone.simplify.rewriter import Rewriter
 from onnxhone.simplify.rules.affine import AFFINE, affine_operand, bias_of, narrowed, read_affine, rescaled
 from onnxhone.simplify.rules.slices import Cuts, cuts_of
@@ -48,7 +48,7 @@ def _along_second_axis(numbers: Array, conv: ir.Node) -> Array:
     return rows.reshape(shape[:2] + (1,) * (len(shape) - 2))
 
 
-@rule(*AFFINE, stage=Stage.FOLD)
+@rule(*AFFINE, phase=Phase.FOLD)
 def fold_affine_into_conv(node: ir.Node, build: Rewriter) -> ir.Value:
     """BatchNormalization, or + - * / a constant for each channel, of Conv or ConvTranspose -> new weights and bias"""
     data = affine_operand(node)
@@ -78,7 +78,7 @@ def _input_step(conv: ir.Node, value: ir.Value | None, build: Rewriter) -> tuple
     return data, step.scale, step.shift
 
 
-@rule("Conv", stage=Stage.FOLD)
+@rule("Conv", phase=Phase.FOLD)
 def fold_affine_into_next_conv(node: ir.Node, build: Rewriter) -> ir.Value | None:
     """Conv(x * scale) -> Conv(x) with new weights; so too Conv(x + shift), if the Conv does not pad"""
     data, scale, shift = _input_step(node, node.inputs[0], build)
@@ -93,7 +93,7 @@ def fold_affine_into_next_conv(node: ir.Node, build: Rewriter) -> ir.Value | Non
     return build.like(node, data, rescaled(weight, _along_second_axis(scale, node), build), new_bias)
 
 
-@rule("Conv", stage=Stage.FOLD)
+@rule("Conv", phase=Phase.FOLD)
 def fold_scale_past_shift(node: ir.Node, build: Rewriter) -> ir.Value | None:
     """A padded Conv(x * scale + shift) -> Conv(x + shift / scale) with new weights"""
     scaled, unit, shift = _input_step(node, node.inputs[0], build)
@@ -106,7 +106,7 @@ def fold_scale_past_shift(node: ir.Node, build: Rewriter) -> ir.Value | None:
     return build.like(node, build.op("Add", data, offsets), weight, operand(node, 2))
 
 
-@rule("Conv", stage=Stage.MERGE)
+@rule("Conv", phase=Phase.MERGE)
 def shift_by_batch_norm(node: ir.Node, build: Rewriter) -> ir.Value | None:
     """A padded Conv(x + shift), after another Conv -> Conv(BatchNormalization(x)), which keeps a blocked layout"""
     data, scale, shift = _input_step(node, node.inputs[0], build)
@@ -195,7 +195,7 @@ def _space_to_depth(value: ir.Value | None, build: Rewriter) -> tuple[ir.Value, 
     return sources[0], list(offsets), steps[0]
 
 
-@rule("Conv", stage=Stage.FOLD)
+@rule("Conv", phase=Phase.FOLD)
 def fold_space_to_depth_into_conv(node: ir.Node, build: Rewriter) -> ir.Value | None:
     """Conv(Concat(x[::2, ::2], x[1::2, ::2], ...)) or Conv(SpaceToDepth(x)) -> a wider, strided Conv(x)"""
     data, offsets, step = _space_to_depth(node.inputs[0], build)
@@ -218,7 +218,7 @@ def _is_pointwise(conv: ir.Node) -> bool:
     return plain and math.prod(_weight_shape(conv)[2:]) == 1 and _is_unpadded(conv)
 
 
-@rule("Conv", stage=Stage.FOLD)
+@rule("Conv", phase=Phase.FOLD)
 def merge_convs(node: ir.Node, build: Rewriter) -> ir.Value | None:
     """A 1x1 Conv of a Conv, with nothing between -> one Conv, if that is less arithmetic"""
     inner = absorbable(node.inputs[0], "Conv")

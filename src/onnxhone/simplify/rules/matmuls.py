@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnxhone.model.graph import attribute, operand, producer
 from onnxhone.model.operands import Unproven, arg, array_of, tensor_of
 from onnxhone.simplify.matching import FLOATS, absorbable, made_by, with_constant
-from onnxhone.simplify.registry import Stage, rule
+from onnxhone.simplify.registry import Phase, rule
 from onnxhone.simplify.rewriter import Rewriter
 from onnxhone.simplify.rules.affine import AFFINE, affine_operand, narrowed, read_affine, rescaled
 from onnxhone.simplify.rules.transposes import permutation
@@ -44,7 +44,7 @@ def fold_transpose_into_gemm(node: ir.Node, build: Rewriter) -> ir.Value | None:
     return None
 
 
-@rule(*AFFINE, stage=Stage.FOLD)
+@rule(*AFFINE, phase=Phase.FOLD)
 def fold_affine_into_gemm(node: ir.Node, build: Rewriter) -> ir.Value | None:
     """BatchNormalization, or + - * / a constant for each column, of Gemm or a 2-D MatMul -> one Gemm"""
     gemm = absorbable(affine_operand(node), "Gemm", "MatMul")

@@ -10,7 +10,7 @@ from onnxhone.model.kernels import TO_THE_END, slice_bounds, slice_range
 from onnxhone.model.operands import Unproven, arg, array_of, axis_in
 from onnxhone.model.shapes.dims import static
 from onnxhone.simplify.matching import absorbable, made_by, use_count
-from onnxhone.simplify.registry import Stage, rule
+from onnxhone.simplify.registry import Phase, rule
 from onnxhone.simplify.rewriter import Rewriter
 
 Cuts = dict[int, tuple[int, int, int]]  # The start, end and step on each axis.
@@ -106,7 +106,7 @@ def _span(node: ir.Node, axis: int, size: int, build: Rewriter) -> range | None:
         return None
 
 
-@rule("Slice", stage=Stage.FOLD)
+@rule("Slice", phase=Phase.FOLD)
 def split_instead_of_slices(node: ir.Node, build: Rewriter) -> ir.Value | None:
     """Slices that take each part of one axis of x once -> Split(x)"""
     data, axis = arg(node), min(cuts_of(node, build), default=0)

@@ -4,12 +4,13 @@ import onnx_ir as ir
 
 from onnxhone.model.graph import attribute, is_op, producer
 from onnxhone.model.operands import Unproven, arg, ints
+from onnxhone.model.operators import VIEWS
 from onnxhone.model.shapes.dims import Dims, static
 from onnxhone.model.shapes.operators import POINTWISE
 from onnxhone.simplify.matching import absorbable, is_private, made_by
-from onnxhone.simplify.registry import Stage, rule
+from onnxhone.simplify.registry import Phase, rule
 from onnxhone.simplify.rewriter import Rewriter
-from onnxhone.simplify.rules.views import VIEWS, constant_target
+from onnxhone.simplify.rules.views import constant_target
 
 
 def permutation(node: ir.Node, build: Rewriter) -> list[int]:
@@ -110,7 +111,7 @@ def _long_axes(dims: Dims) -> list[int]:
     return [axis for axis, dim in enumerate(dims) if dim != 1]
 
 
-@rule("Transpose", stage=Stage.FOLD)
+@rule("Transpose", phase=Phase.FOLD)
 def merge_transposes_across_view(node: ir.Node, build: Rewriter) -> ir.Value | None:
     """Transpose(Squeeze(Transpose(x))) -> Squeeze(Transpose(x)), and likewise other views that only change 1s"""
     view = absorbable(node.inputs[0], *VIEWS)

@@ -5,14 +5,13 @@ import onnx_ir as ir
 
 from onnxhone.model.graph import attribute, constant_tensor, is_op, producer
 from onnxhone.model.operands import Unproven, arg, array_of, axes_in, ints
+from onnxhone.model.operators import VIEWS
 from onnxhone.model.shapes.dims import Dim, Dims, static
 from onnxhone.model.shapes.layout import squeezed_axes
 from onnxhone.model.shapes.operators import POINTWISE
 from onnxhone.simplify.matching import absorbable, is_private, made_by
 from onnxhone.simplify.registry import rule
 from onnxhone.simplify.rewriter import Rewriter
-
-VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def constant_target(source: Dims | None, result: Dims, wildcard: int | None = None) -> list[int]:

@@ -1,7 +1,7 @@
 """Keeping a machine quiet while a model is timed, with file locks, which the system frees if a job is killed.
 
-A job holds a seat while it computes, and needs the door to take one. To time a model, it leaves its seat, holds the
-door, and waits for every seat to empty.
+It is a readers-writer lock: each computing job locks a slot of its own, which it takes under the entry lock. To time a
+model, a job frees its slot, holds the entry lock, and waits for every other slot to be free.
 """
 
 import getpass
@@ -28,44 +28,44 @@ def machine_folder() -> Path:
 
 
 class Gate:
-    """One job's place on the machine. It has a seat from the start."""
+    """One job's place on the machine. It has a slot from the start."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._door = folder, FileLock(folder / "door")
-        with self._door:
-            self._seat = self._free_seat()
+        self._folder, self._entry = folder, FileLock(folder / "entry")
+        with self._entry:
+            self._slot = self._free_slot()
 
-    def _free_seat(self) -> BaseFileLock:
+    def _free_slot(self) -> BaseFileLock:
         for number in itertools.count():
-            seat = FileLock(self._folder / f"seat-{number}")
+            slot = FileLock(self._folder / f"slot-{number}")
             with suppress(Timeout):
-                seat.acquire(blocking=False)
+                slot.acquire(blocking=False)
                 break
-        return seat
+        return slot
 
     def leave(self) -> None:
-        self._seat.release()
+        self._slot.release()
 
     @contextmanager
-    def _at_the_door(self) -> Iterator[None]:
+    def _holding_the_entry(self) -> Iterator[None]:
         self.leave()
-        with self._door.acquire(poll_interval=_POLL_SECONDS):
+        with self._entry.acquire(poll_interval=_POLL_SECONDS):
             try:
                 yield
             finally:
-                self._seat = self._free_seat()
+                self._slot = self._free_slot()
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        with self._at_the_door():
-            for seat in self._folder.glob("seat-*"):
-                with FileLock(seat).acquire(poll_interval=_POLL_SECONDS):
+        with self._holding_the_entry():
+            for slot in self._folder.glob("slot-*"):
+                with FileLock(slot).acquire(poll_interval=_POLL_SECONDS):
                     pass
             yield
 
     def give_way(self, settle: Callable[[], object]) -> None:
-        with suppress(Timeout), self._door.acquire(blocking=False):
+        with suppress(Timeout), self._entry.acquire(blocking=False):
             return
         settle()
-        with self._at_the_door():
+        with self._holding_the_entry():
             pass

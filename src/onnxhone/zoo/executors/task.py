@@ -1,16 +1,10 @@
 """The unit of work that an executor runs: the entries of one model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from onnxhone.zoo.entries import Entry
-
-if TYPE_CHECKING:
-    from onnxhone.pipeline.results import BuildResult
-
-Reporter = Callable[["BuildResult", Path], None]
 
 _IDLE_BYTES = 600 * 2**20  # Python, the runtime and a sample's activations.
 _MODEL_COPIES = 8  # The sessions of the original and of the finalists, and the statistics.
@@ -21,7 +15,6 @@ class Task:
     entries: Sequence[tuple[Entry, str]]  # Each with its fingerprint.
     model_bytes: int
     home: Path  # The recipe's folder, in which a data script runs.
-    report: Reporter
 
     @property
     def memory(self) -> int:

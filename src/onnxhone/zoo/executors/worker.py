@@ -57,7 +57,7 @@ def main(gate_folder: Path, jobs_on_machine: int) -> None:
     threading.Thread(target=_watch, args=(os.dup(orders.fileno()),), daemon=True).start()
     gate, channel = Gate(gate_folder), _Channel(results)
 
-    # Only now that it has a seat, since these imports would disturb another job's timing.
+    # Only now that it has a slot, since these imports would disturb another job's timing.
     from onnxhone.targets.ort import share_cores
     from onnxhone.zoo.making import make_all
 

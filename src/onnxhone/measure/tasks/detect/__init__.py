@@ -9,15 +9,16 @@ from onnxhone.measure.tasks.detect.boxes import are_boxes
 from onnxhone.measure.tasks.detect.dense import anchor_head, query_head
 from onnxhone.measure.tasks.detect.detector import Arrays, Detector
 from onnxhone.measure.tasks.detect.listed import detection_list
-from onnxhone.measure.tasks.outputs import LINEAR, Output, last_computation, upstream
-from onnxhone.model.graph import is_op
+from onnxhone.measure.tasks.outputs import Output, last_computation
+from onnxhone.model.graph import is_op, upstream
+from onnxhone.model.operators import LINEAR
 
 _SELECTING = ("TopK", "NonMaxSuppression")
 _MOST_CLASSES = 128  # A lone softmax over more is a sequence of predictions, not a table of anchors.
 
 
 def _follows_selection(value: ir.Value) -> bool:
-    return any(is_op(node, *_SELECTING) for node in upstream(value, (*_SELECTING, *LINEAR)))
+    return any(is_op(node, *_SELECTING) for node in upstream([value.producer()], (*_SELECTING, *LINEAR)))
 
 
 def _ends_in_scores(value: ir.Value) -> bool:
@@ -27,18 +28,19 @@ def _ends_in_scores(value: ir.Value) -> bool:
         return any(_ends_in_scores(part) for part in last.inputs if part is not None)
     width = last.outputs[0].shape[-1] if last is not None and is_op(last, "Softmax") and last.outputs[0].shape else 0
     is_sequence = isinstance(width, int) and width > _MOST_CLASSES
-    return not is_sequence and any(is_op(node, "Sigmoid", "Softmax") for node in upstream(value, LINEAR))
+    return not is_sequence and any(is_op(node, "Sigmoid", "Softmax") for node in upstream([value.producer()], LINEAR))
 
 
 def _queries(outputs: Mapping[int, Output], examples: list[Arrays]) -> Detector | None:
     fours = {index: output for index, output in outputs.items() if output.rank == 3 and output.shape[-1] == 4}
     boxes = next((index for index, output in fours.items() if are_boxes(output) or output.ends_in("Sigmoid")), None)
+    is_squashed = boxes is not None and outputs[boxes].ends_in("Sigmoid")  # Unlike an anchor head's offsets.
     for index, output in outputs.items() if boxes is not None else ():
         is_logits = (
             index != boxes
             and output.is_float
             and not output.is_bounded
-            and (output.is_named("logit") or output.is_linear)
+            and (output.is_named("logit") or (output.is_linear and is_squashed))
         )
         if boxes is not None and is_logits and output.shape[:-1] == outputs[boxes].shape[:-1]:
             return query_head(examples, index, boxes)

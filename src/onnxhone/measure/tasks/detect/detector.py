@@ -74,11 +74,11 @@ class Detector(Reading[Arrays]):
         counted = confident.sum(1)
         weight = np.minimum(score / self.thresholds[0], 1) ** 3
         error = np.minimum(_SCORE_COST * (score - other) ** 2 + PLACE_COST * (1 - similarity) ** 2, _GREATEST_COST)
-        stake = min(float(np.abs(score - other).max(initial=0)) / _SCORE_SLACK, 1) ** 2
+        flip_risk = min(float(np.abs(score - other).max(initial=0)) / _SCORE_SLACK, 1) ** 2
         seen = np.flatnonzero(counted[: len(own.score)])
         parts = Parts.of(own.label[seen], kept[seen] / counted[seen])
         views = 2 * len(self.thresholds)  # Each detection is seen from both sides, at each threshold.
-        return Tally(kept.sum() / views, counted.sum() / views, float(error @ weight), weight.sum(), stake, parts)
+        return Tally(kept.sum() / views, counted.sum() / views, float(error @ weight), weight.sum(), flip_risk, parts)
 
     def confidence(self, answer: Arrays, names: Mapping[int, str]) -> str:
         scores = self.pairs(answer, answer).score

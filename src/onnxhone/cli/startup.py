@@ -40,14 +40,15 @@ def _import_ir() -> None:
 
 
 @contextmanager
-def importing() -> Iterator[None]:
-    """For a block that imports the bulk of onnxhone. Modules live on, so the collector would scan them for nothing."""
+def without_collection() -> Iterator[None]:
+    """For imports, or a short command. Modules and graphs live on, so the collector would scan them for nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         import_module("onnx")  # First, so that the stand-in is there only for a moment.
         _import_ir()
         yield
+        gc.freeze()
     finally:
         if was_enabled:
             gc.enable()

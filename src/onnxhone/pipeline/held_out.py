@@ -13,7 +13,7 @@ from onnxhone.measure.stand_in import try_stand_in
 from onnxhone.measure.tally import FEWEST_SAMPLES, Z_AGAIN, Tally
 from onnxhone.measure.tasks.drawing import Scene, side_by_side
 from onnxhone.model.tensors import Array
-from onnxhone.pipeline.original import Original
+from onnxhone.pipeline.judge import Judge
 from onnxhone.pipeline.remedies import remedy
 from onnxhone.pipeline.results import Measurement, OutputResult, SampleResult, Verdict
 from onnxhone.samples.feeds import Run, Sample
@@ -35,21 +35,21 @@ def _drawing(role: Role, reference: Reference, index: int, variant: Reference) -
     return side_by_side(images) if len(images) == 2 else None
 
 
-class Trial:
+class HeldOutCheck:
     """An `exact` variant has been shown to give the original's values already, so it can only fail here."""
 
-    def __init__(self, run: Run, original: Original, exact: bool) -> None:
-        assert original.held_out is not None
-        self._run, self._original, self._exact, self._roles = run, original, exact, original.judging_roles
-        self._limit = original.options.min_agreement
+    def __init__(self, run: Run, judge: Judge, exact: bool) -> None:
+        assert judge.held_out is not None
+        self._run, self._judge, self._exact, self._roles = run, judge, exact, judge.judging_roles
+        self._limit = judge.options.min_agreement
         self._drawn = next((role for role in self._roles if role.reading.draws), None)
         self._places: list[tuple[Reference, int]] = []
         self._worst: dict[int, tuple[Harm, list[Array]]] = {}  # The outputs to draw, by the sample's place.
         self._lock = threading.Lock()
-        self._score = self._look(original.held_out)
-        self._fooled = set() if exact else original.stand_in.fools
+        self._score = self._look(judge.held_out)
+        self._fooled = set() if exact else judge.stand_in.fools
         look = 0
-        while self._is_open and (more := original.further(look)):
+        while self._is_open and (more := judge.further(look)):
             self._score, look = Score(self._roles, [*self._score.rows, *self._look(more).rows], Z_AGAIN), look + 1
             self._fooled = self._fooled and self._fooled & try_stand_in(more, self._roles, 1 - self._limit).fools
 
@@ -70,7 +70,7 @@ class Trial:
 
     @property
     def _is_open(self) -> bool:
-        return not self._original.random_roles and self._decide()[0] in ("provisional", "unverified")
+        return not self._judge.random_roles and self._decide()[0] in ("provisional", "unverified")
 
     def _failure(self) -> str:
         score, allowed = self._score, 1 - self._limit
@@ -99,7 +99,7 @@ class Trial:
             return "fail", failure
         if self._exact:
             return "pass", ""
-        if random := self._original.random_roles:
+        if random := self._judge.random_roles:
             return "unverified", f"the original gives another {random[0].label} on every run"
         own = [each for each in score.by_role if not each.role.is_second]
         silent = [each.role.label for each in own if each.agreement is None and each.role.must_vary]
@@ -145,12 +145,8 @@ class Trial:
         ]
         notes = list(blank.notes)
         if verdict == "fail" and not self._exact:
-            reason += remedy(self._original, self._sample(worst[0]), is_half)
-        elif (
-            self._is_open
-            and self._original.dataset.reserve.first(1)
-            and len(score.rows) >= self._original.most_held_out
-        ):
+            reason += remedy(self._judge.subject, self._sample(worst[0]), is_half)
+        elif self._is_open and self._judge.dataset.reserve.first(1) and len(score.rows) >= self._judge.most_held_out:
             notes.append(
                 f"the draw stopped at its cap of {len(score.rows)} held-out samples; raise --calib-limit for more"
             )

@@ -1,0 +1,32 @@
+"""onnxruntime-web's WebGPU backend."""
+
+from dataclasses import replace
+
+from onnxhone.model.graph import attribute
+from onnxhone.targets.costs import GPU
+from onnxhone.targets.known import web
+from onnxhone.targets.rules import Caveat, one_of
+from onnxhone.targets.target import Target, gpu
+
+# From docs/webgpu-operators.md in onnxruntime-web 1.31.
+_on_webgpu = one_of(
+    """Abs Acos Acosh Add ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization BiasAdd BiasSplitGelu Cast
+    Ceil Clip Concat Constant Conv ConvTranspose Cos Cosh CumSum DFT DepthToSpace DequantizeLinear Div Einsum Elu Equal
+    Erf Exp Expand FastGelu Flatten Floor FusedConv Gather GatherBlockQuantized GatherElements GatherND Gelu Gemm
+    GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual GridSample GroupQueryAttention HardSigmoid HardSwish If
+    InstanceNormalization LayerNormalization LeakyRelu Less LessOrEqual Log MatMul MatMulNBits MaxPool Mul
+    MultiHeadAttention Neg Not Pad Pow QuickGelu Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
+    ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize RotaryEmbedding ScatterND
+    Shape Sigmoid SimplifiedLayerNormalization Sin Sinh SkipLayerNormalization SkipSimplifiedLayerNormalization Slice
+    Softmax Split Sqrt Squeeze Sub Tan Tanh ThresholdedRelu Tile Transpose Unsqueeze Where Attention"""
+)
+_NODES = (
+    Caveat(
+        "wrong",
+        "the shader reads only 2-bit and 4-bit weights",
+        lambda node: node.op_type == "MatMulNBits" and attribute(node, "bits", 4) not in (2, 4),
+    ),
+    Caveat("slow", "it has no WebGPU kernel, so it falls back to the CPU", lambda node: not _on_webgpu(node)),
+)
+_RULES = replace(web.RULES, nodes=_NODES)
+TARGETS = (Target("webgpu", _RULES, (GPU,), frozenset(), packed_bits=frozenset({4}), hardware=gpu("WebGPU")),)
