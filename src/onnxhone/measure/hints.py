@@ -1,17 +1,16 @@
 """What a model says of itself, in its metadata and its config.json: its task, and the names of its classes."""
 
 import ast
-import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io import hub
 from onnxhone.progress import say
-
-CONFIG = "config.json"
+from onnxhone.samples.processors import MODEL_CONFIG, companions, settings_in
 
 _BY_PROBLEM = {
     "multi_label_classification": "multilabel",
@@ -62,13 +61,11 @@ def _names_in(metadata: Mapping[str, str]) -> dict[int, str]:
 
 
 def _config(location: hub.Location | None) -> dict[str, Any]:
-    path = None if location is None else hub.companion(location, CONFIG)
     try:
-        config = json.loads(path.read_bytes()) if path else {}
-    except (OSError, ValueError) as error:
-        say(f"working out the task without {path}, which cannot be read: {error}")
+        return next(map(settings_in, companions(location, [MODEL_CONFIG]).values()), {})
+    except OnnxhoneError as error:
+        say(f"working out the task without the model's config: {error.cause}")
         return {}
-    return config if isinstance(config, dict) else {}
 
 
 def read_hints(metadata: Mapping[str, str], location: hub.Location | None) -> Hints:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxhone import progress
 from onnxhone.measure.parallel import in_parallel
-from onnxhone.measure.roles import Examples, Mapped, Role
+from onnxhone.measure.roles import Role
 from onnxhone.measure.score import Score
 from onnxhone.measure.tally import Tally
 from onnxhone.measure.tasks.reading import Example
@@ -47,50 +47,41 @@ def answer(
     return in_parallel(lambda index: digest(index, as_arrays(run(samples[index].read()))), range(len(samples)))
 
 
-def _array(kept: ir.TensorProtocol | Array) -> Array:
-    if isinstance(kept, np.ndarray):
-        return kept
-    array = kept.numpy()
-    return np.char.decode(array.astype(bytes)) if array.dtype.kind in "OS" else array
-
-
 @dataclass(frozen=True)
 class Reference:
     samples: Sequence[Sample]
-    answers: Sequence[Sequence[ir.TensorProtocol | Array]]
+    answers: Sequence[Sequence[ir.TensorProtocol]]
     state: Mapping[str, int] = field(default_factory=dict)
     detours: Sequence[Detour] = ()
+    original: Run | None = None  # In place of answers, which then take no room: it is run whenever one is wanted.
 
     @classmethod
     def record(cls, original: Run, samples: Sequence[Sample], state: Mapping[str, int]) -> "Reference":
         answers = answer(original, samples, state, lambda _, outputs: keep(outputs))
         return cls(samples, list(progress.track(answers, "Running the original", len(samples))), state)
 
-    @classmethod
-    def live(cls, original: Run, samples: Sequence[Sample]) -> "Reference":
-        """One that runs the original whenever an answer is wanted, and so takes no room."""
-        return cls(samples, Mapped(lambda sample: as_arrays(original(sample.read())), samples))
-
     def expected(self, index: int) -> list[Array]:
-        return list(map(_array, self.answers[index]))
+        if self.original is not None:
+            return as_arrays(self.original(self.samples[index].read()))
+        arrays = [tensor.numpy() for tensor in self.answers[index]]
+        return [np.char.decode(array.astype(bytes)) if array.dtype.kind in "OS" else array for array in arrays]
 
     def only(self, indices: Sequence[int]) -> "Reference":
         return replace(self, samples=[self.samples[i] for i in indices], answers=[self.answers[i] for i in indices])
 
-    @property
-    def examples(self) -> Examples:
-        return Mapped(lambda index: Example(self.expected(index), self.samples[index].read), range(len(self.samples)))
+    def example(self, index: int) -> Example[Sequence[Array]]:
+        return Example(self.expected(index), cache(self.samples[index].read))
 
     def fitted(self, roles: Sequence[Role], *more: "Reference") -> list[Role]:
         """The roles, knowing what comes for free on samples like these and those."""
         places = [(each, index) for each in (self, *more) for index in range(len(each.samples))]
         size = sum(array.nbytes for array in self.expected(0)) + 1
         places = places[: min(max(_FITTED_BYTES // size, _FEWEST_FITTED), _MOST_FITTED)]
-        examples: Examples = [Example(each.expected(index), cache(each.samples[index].read)) for each, index in places]
+        examples = [each.example(index) for each, index in places]
         return list(in_parallel(lambda role: role.fitted(examples), roles))
 
     def tally(self, roles: Sequence[Role], index: int, got: list[Array]) -> list[Tally]:
-        expected, feed = self.expected(index), cache(self.samples[index].read)
+        expected, feed = self.example(index)
         return [role.compare(expected, got, feed) for role in roles]
 
     def score(self, run: Run, roles: Sequence[Role], title: str | None = None, watch: Watch | None = None) -> Score:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -42,23 +42,6 @@ def new_non_number(expected: Array, got: Array) -> str:
     return "infinity" * bool((np.isinf(got) & (not alike or expected != got)).any())
 
 
-class Mapped(Sequence[Any]):
-    """Items that are made when they are asked for, since answers stay on disk."""
-
-    def __init__(self, make: Callable[[Any], Any], items: Sequence[Any]) -> None:
-        self._make, self._items = make, items
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    @overload
-    def __getitem__(self, index: int) -> Any: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Any]: ...
-    def __getitem__(self, index: int | slice) -> Any:
-        return Mapped(self._make, self._items[index]) if isinstance(index, slice) else self._make(self._items[index])
-
-
 @dataclass(frozen=True)
 class Role:
     """One reading of one output, or of several that are judged together."""
@@ -88,7 +71,7 @@ class Role:
         return array
 
     def fitted(self, examples: Examples) -> "Role":
-        own = Mapped(lambda example: Example(self.answer(*example), example.feed), examples)
+        own = [Example(self.answer(*example), example.feed) for example in examples]
         with np.errstate(all="ignore"):
             return replace(self, reading=self.reading.fitted(own)) if self.must_vary else self
 

@@ -15,7 +15,7 @@ from onnxhone.model.arithmetic import steps
 from onnxhone.model.builder import Builder, Names, expose
 from onnxhone.model.graph import all_nodes, weight_bytes
 from onnxhone.model.operands import Unproven
-from onnxhone.model.shapes.inference import Inference, infer_shapes
+from onnxhone.model.shapes.inference import infer_shapes, inferred
 from onnxhone.model.tensors import Array
 from onnxhone.samples.feeds import Extent, Feed, Run, Sample, with_input_shapes
 from onnxhone.samples.rare import Traits
@@ -28,8 +28,7 @@ _STEPS_AN_INPUT_BYTE = 500  # Decoding a sample, and keeping it on disk.
 def work_of(model: ir.Model, feed: Feed) -> int:
     """About how many multiply-adds a sample is worth. Counted, not timed, so that draws repeat."""
     sized = with_input_shapes(model, feed)
-    inference = Inference(sized)
-    inference.graph(sized.graph)
+    inference = inferred(sized)
     work = _STEPS_A_WEIGHT_BYTE * weight_bytes(model.graph) + _STEPS_AN_INPUT_BYTE * sum(
         a.nbytes for a in feed.values()
     )

@@ -13,6 +13,7 @@ from onnxhone.model.graph import all_nodes, all_values, is_op, subgraphs
 from onnxhone.model.operands import Unproven, never_stops_early
 from onnxhone.model.opsets import inline_functions
 from onnxhone.model.shapes import Inference
+from onnxhone.model.shapes.inference import inferred
 
 DEEPEST_NESTING = 32
 MOST_INLINED_NODES = 250_000
@@ -85,8 +86,7 @@ def _excess_work(graph: ir.Graph, known: Inference, runs: int = 1) -> str | None
 
 
 def _excess(model: ir.Model) -> str | None:
-    known, values = Inference(model), list(all_values(model.graph))
-    known.graph(model.graph)
+    known, values = inferred(model), list(all_values(model.graph))
     largest = max(
         [LARGEST_TENSOR, *(8 * value.const_value.nbytes for value in values if value.const_value is not None)]
     )

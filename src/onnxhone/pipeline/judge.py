@@ -53,7 +53,7 @@ class Judge:
             more = (
                 self.subject.record(samples, dataset.state)
                 if dataset.state
-                else Reference.live(self.subject.answer, samples)
+                else Reference(samples, (), original=self.subject.answer)
             )
             self._further.append(more)
             description = dataset.description.partition(_MORE)[0] + f"{_MORE}{taken + len(samples)} more"

@@ -88,9 +88,8 @@ class Subject:
         """A few samples that show what the outputs are. A list of detections shows nothing while it is empty."""
         for count in (EXAMPLES, _MOST_SEARCHED):
             reference = self.record(samples[:count], {})
-            filled = np.array(
-                [[array.dtype.kind != "f" or array.any() for array in each.answer] for each in reference.examples]
-            )
+            answers = map(reference.expected, range(len(reference.samples)))
+            filled = np.array([[array.dtype.kind != "f" or array.any() for array in each] for each in answers])
             if filled.sum(0).min() >= EXAMPLES // 2:
                 break
         return reference.only(np.argsort(-filled.sum(1), kind="stable")[:EXAMPLES].tolist())
@@ -98,7 +97,8 @@ class Subject:
     def find_roles(self, reference: Reference) -> list[Role]:
         shaped = self.model.clone()
         infer_shapes(shaped)
-        return find_roles(shaped, list(reference.examples[:EXAMPLES]), self.options.task, self._hints)
+        examples = list(map(reference.example, range(len(reference.samples))))
+        return find_roles(shaped, examples, self.options.task, self._hints)
 
     @cached_property
     def _hints(self) -> Hints:

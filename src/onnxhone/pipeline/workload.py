@@ -11,7 +11,7 @@ from onnxhone.model.builder import Names
 from onnxhone.model.graph import constant_tensor, name_of, subgraphs
 from onnxhone.model.operands import Unproven
 from onnxhone.model.opsets import inline_functions
-from onnxhone.model.shapes import Inference
+from onnxhone.model.shapes.inference import inferred
 from onnxhone.samples.generated import input_shapes
 from onnxhone.simplify.constants import lift_constants
 from onnxhone.simplify.surgery import declare_inputs
@@ -38,8 +38,7 @@ class Workload:
 
 class _Counter:
     def __init__(self, model: ir.Model) -> None:
-        self._known = Inference(model)
-        self._known.graph(model.graph)
+        self._known = inferred(model)
         self._made_from: dict[ir.Value, frozenset[ir.Value]] = {}
 
     def _weights(self, value: ir.Value) -> frozenset[ir.Value]:

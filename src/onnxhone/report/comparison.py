@@ -1,13 +1,12 @@
 """What `compare` found, for the terminal and as JSON."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any
 
 from onnxhone.measure.layer_errors import LayerErrors
 from onnxhone.pipeline.comparison import CompareResult, Comparison
 from onnxhone.report.as_json import measurement_dict
-from onnxhone.report.figures import brief, byte_size, printable, times, versioned_json
+from onnxhone.report.figures import brief, byte_size, picked, printable, times, versioned_json
 from onnxhone.report.tables import Row, table
 from onnxhone.report.terminal import HEADINGS, agreement_text, measured_rows, unseen_lines
 
@@ -65,34 +64,16 @@ def comparison_text(result: CompareResult) -> str:
 
 def _layers_dict(found: LayerErrors) -> dict[str, Any]:
     culprit = found.culprit
-    return {"culprit": culprit and culprit.tensor, "tensors": found.tensors, "paired": list(map(asdict, found.layers))}
+    return {"culprit": culprit and culprit.tensor, "tensors": found.tensors, "paired": found.layers}
 
 
 def _comparison_dict(found: Comparison) -> dict[str, Any]:
-    return {
-        "model": found.model,
-        "verdict": found.verdict,
-        "reason": found.reason,
-        "faults": list(found.faults),
-        "size_bytes": found.size_bytes,
-        "size": found.size,
-        "speedup": found.speedup,
-        "agreement": found.agreement,
-        "notes": list(found.notes),
+    return picked(found, "model verdict reason faults size_bytes size speedup agreement notes errors") | {
         "measurements": list(map(measurement_dict, found.measurements)),
-        "errors": list(map(asdict, found.errors)),
         "layers": found.layers and _layers_dict(found.layers),
     }
 
 
 def comparison_json(result: CompareResult) -> str:
-    return versioned_json(
-        {
-            "model": result.model,
-            "size_bytes": result.size_bytes,
-            "min_agreement": result.min_agreement,
-            "data": result.data,
-            "samples": result.samples,
-            "comparisons": list(map(_comparison_dict, result.comparisons)),
-        }
-    )
+    head = picked(result, "model size_bytes min_agreement data samples")
+    return versioned_json(head | {"comparisons": list(map(_comparison_dict, result.comparisons))})

@@ -2,6 +2,8 @@
 
 import json
 import math
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from onnxhone import __version__
@@ -43,5 +45,12 @@ def times(ratio: float) -> str:
     return f"{ratio:.2f}x"
 
 
+def picked(source: object, names: str) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in names.split()}
+
+
 def versioned_json(report: dict[str, Any]) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, "onnxhone": __version__, **report}, indent=1) + "\n"
+    whole = {"format_version": FORMAT_VERSION, "onnxhone": __version__, **report}
+    return (
+        json.dumps(whole, indent=1, default=lambda item: str(item) if isinstance(item, Path) else asdict(item)) + "\n"
+    )

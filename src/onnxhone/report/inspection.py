@@ -10,7 +10,7 @@ from onnxhone.model.graph import name_of, required_inputs
 from onnxhone.model.io.save import stored_size
 from onnxhone.model.io.skeleton import map_tensors
 from onnxhone.pipeline.workload import LayerWork, Workload, workload
-from onnxhone.report.figures import brief, byte_size, magnitude, versioned_json
+from onnxhone.report.figures import brief, byte_size, magnitude, picked, versioned_json
 from onnxhone.report.summary import Summary, side_by_side, type_text
 from onnxhone.report.tables import Row, table
 from onnxhone.targets.rules import Finding
@@ -151,18 +151,10 @@ def _inspection_dict(found: Inspection) -> dict[str, Any]:
     return {
         "model": found.summary.title,
         "size_bytes": found.summary.size,
-        "producer": found.producer,
-        "ir_version": found.ir_version,
-        "opsets": found.opsets,
-        "inputs": list(map(asdict, found.inputs)),
-        "outputs": list(map(asdict, found.outputs)),
+        **picked(found, "producer ir_version opsets inputs outputs parameters weights metadata doc_string"),
         "operators": dict(found.summary.operators.most_common()),
-        "parameters": found.parameters,
-        "weights": {kind: asdict(stored) for kind, stored in found.weights.items()},
         **asdict(found.work),
-        "targets": {target: list(map(asdict, findings)) for target, findings in found.findings.items()},
-        "metadata": found.metadata,
-        "doc_string": found.doc_string,
+        "targets": found.findings,
     }
 
 

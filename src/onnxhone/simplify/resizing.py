@@ -14,6 +14,7 @@ from onnxhone.model.limits import check_demands
 from onnxhone.model.operands import Unproven, array_of
 from onnxhone.model.opsets import inline_functions
 from onnxhone.model.shapes import Inference
+from onnxhone.model.shapes.inference import inferred
 from onnxhone.model.tensors import Array
 from onnxhone.samples.feeds import Feed, Outputs
 from onnxhone.samples.generated import generate
@@ -50,15 +51,9 @@ def _flattened(model: ir.Model) -> ir.Model:
     return model
 
 
-def _inferred(model: ir.Model) -> Inference:
-    known = Inference(model)
-    known.graph(model.graph)
-    return known
-
-
 def _misfit(model: ir.Model) -> str | None:
     """A Reshape that cannot hold what it is given."""
-    known = _inferred(model)
+    known = inferred(model)
     for node in model.graph:
         with suppress(Unproven, IndexError):
             if is_op(node, "Reshape"):
@@ -101,7 +96,7 @@ def _freed(node: ir.Node, old_node: ir.Node, known: Inference, old_known: Infere
 
 def _mend(model: ir.Model, base: ir.Model, batch: int) -> bool:
     """Let the sizes that spell out the old batch follow the new one. Returns whether there were any."""
-    known, old_known, names, mended = Inference(model), _inferred(base), Names(model.graph), False
+    known, old_known, names, mended = Inference(model), inferred(base), Names(model.graph), False
     for node, old_node in zip(model.graph, base.graph, strict=True):
         with suppress(Unproven, IndexError):
             if is_op(node, *_SIZES_AT) and (sizes := _freed(node, old_node, known, old_known, batch)):
@@ -115,7 +110,7 @@ def _mend(model: ir.Model, base: ir.Model, batch: int) -> bool:
 def _session(model: ir.Model, ort: OnnxRuntime) -> Session:
     """The shapes that were declared for the old sizes would be held against the new ones."""
     model = model.clone()
-    _inferred(model).write()
+    inferred(model).write()
     for value in model.graph.outputs:
         value.shape = value.shape if value.is_graph_input() else None
     return Session(model, ort, optimize=False)

@@ -9,8 +9,8 @@ from onnxhone.model.builder import Builder, Names
 from onnxhone.model.graph import all_nodes, name_of
 from onnxhone.model.opsets import inline_functions
 from onnxhone.model.shape_specs import DYNAMIC
-from onnxhone.model.shapes import Inference, infer_shapes
-from onnxhone.model.shapes.inference import is_placeholder
+from onnxhone.model.shapes import infer_shapes
+from onnxhone.model.shapes.inference import inferred, is_placeholder
 from onnxhone.simplify.edits import remove_dead_nodes, remove_unread_initializers
 from onnxhone.simplify.matching import use_count
 from onnxhone.simplify.resizing import refit
@@ -73,8 +73,7 @@ def fix_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]], ort: 
 
 def declare_outputs(model: ir.Model, keep_sizes: bool = True) -> None:
     """Declare each output size that is proven to be a number. Without `keep_sizes`, forget the other numbers."""
-    known = Inference(model)
-    known.graph(model.graph)
+    known = inferred(model)
     known.write()
     axes = {str(dim) for value in model.graph.inputs for dim in value.shape or () if not isinstance(dim, int)}
     for value in model.graph.outputs:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from onnxhone.errors import unknown_name
-from onnxhone.measure.hints import CONFIG
 from onnxhone.model.io import hub, load
 from onnxhone.model.shape_specs import parse_shapes
 from onnxhone.options import Options
 from onnxhone.precision.variants import VARIANTS
+from onnxhone.samples.processors import MODEL_CONFIG
 from onnxhone.samples.reader import source_files
 from onnxhone.targets.table import find_targets
 from onnxhone.zoo.entries import Entry
@@ -33,7 +33,7 @@ def find_inputs(entry: Entry) -> tuple[list[Path], set[Path]]:
     weights = [hub.sibling(entry.model, name) for name in load.data_names(load.load(entry.model))]
     files = [
         model,
-        *filter(None, [*weights, None if entry.base == ORIGINAL else hub.companion(entry.model, CONFIG)]),
+        *filter(None, [*weights, None if entry.base == ORIGINAL else hub.companion(entry.model, MODEL_CONFIG)]),
         *source_files(Options(**entry.options), entry.model),
         *entry.paths("plan", "custom_op_library"),
     ]

@@ -5,7 +5,7 @@ import sys
 from dataclasses import asdict, fields
 from typing import Any
 
-from onnxhone.report.figures import byte_size, percent, printable, times, versioned_json
+from onnxhone.report.figures import byte_size, percent, picked, printable, times, versioned_json
 from onnxhone.report.tables import table
 from onnxhone.zoo.records import Figures, Row, ZooResult
 
@@ -47,12 +47,7 @@ def zoo_markdown(result: ZooResult) -> str:
 
 
 def _row_dict(row: Row) -> dict[str, Any]:
-    return {
-        "model": row.model,
-        "variant": row.variant,
-        "path": row.path,
-        "status": row.status,
-        "available": row.available,
+    return picked(row, "model variant path status available") | {
         **(asdict(row.figures) if row.figures else {member.name: None for member in fields(Figures)}),
         "error": row.error and {"cause": row.error.cause, "hint": row.error.hint},
     }

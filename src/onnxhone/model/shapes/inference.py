@@ -209,8 +209,12 @@ class Inference(Knowledge):
                         value.shape = None
 
 
-def infer_shapes(model: ir.Model) -> None:
-    """Rewrite the types and shapes of the model's intermediates, in every scope."""
+def inferred(model: ir.Model) -> Inference:
     inference = Inference(model)
     inference.graph(model.graph)
-    inference.write()
+    return inference
+
+
+def infer_shapes(model: ir.Model) -> None:
+    """Rewrite the types and shapes of the model's intermediates, in every scope."""
+    inferred(model).write()

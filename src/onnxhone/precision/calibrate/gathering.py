@@ -20,8 +20,8 @@ from onnxhone.samples.feeds import Sample
 from onnxhone.targets.ort import OnnxRuntime, Session
 
 _ROWS_A_WEIGHT = 5  # Rows to draw for each weight in a span.
-_FEWEST_ROWS = 1024
-_PHASES, _SMALL_PHASE_BYTES = 8, 12 * 2**20
+_FEWEST_ROWS = 1024  # Fewer are quicker, and fit GPTQ to chance.
+_PHASES, _SMALL_PHASE_BYTES = 8, 12 * 2**20  # More hold fewer weights at once, and park more on disk.
 
 
 @dataclass(frozen=True)

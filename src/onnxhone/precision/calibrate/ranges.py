@@ -12,7 +12,7 @@ from onnxhone.precision.calibrate.statistics import HISTOGRAM_SHIFT, Range, Stat
 from onnxhone.precision.graph.regions import MOVING, clamp_of, data_readers
 
 STEPS = 255
-_HEADROOM = 1.3
+_HEADROOM = 1.3  # Over a channel's measured range: coarser steps, for fewer clipped extremes.
 _PERCENTILE = 0.99999
 _TIGHTEST = 0.3  # Of the measured range.
 _CLIPPINGS = np.linspace(1, _TIGHTEST, 29)
@@ -23,7 +23,7 @@ _BIN_CENTRES = ((np.arange(1 << 32 - HISTOGRAM_SHIFT, dtype=np.uint32) << 1 | 1)
 # Beyond these inputs the result is constant, to well within one step.
 _FLAT_BEYOND = {"Sigmoid": (-10.0, 10.0), "Tanh": (-5.0, 5.0), "HardSwish": (-3.0, np.inf), "Relu": (0.0, np.inf)}
 _SILU_FLAT_BELOW = -8.0
-_CONFIDENT_LOGIT = 6.0
+_CONFIDENT_LOGIT = 6.0  # The room that a silent head keeps to fire in, for coarser steps.
 
 
 class Grid(NamedTuple):

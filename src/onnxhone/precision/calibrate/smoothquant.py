@@ -12,10 +12,10 @@ from onnxhone.precision.calibrate.statistics import Statistics, moments_key
 from onnxhone.precision.graph.layers import Layer
 
 _QUIETEST = 1 / 32  # A channel that the samples hardly used may still fire later.
-_WORTHWHILE = 0.85
+_WORTHWHILE = 0.85  # Of the error without it. A smaller gain is not worth a node, or the risk.
 _WEIGHT_STEPS = 2 * 64 * 1.5  # Of a weight's range, counting what GPTQ wins back.
-_SAMPLED_CHANNELS = 256
-_DOMINANT = 4
+_SAMPLED_CHANNELS = 256  # More estimate the error better, and take longer.
+_DOMINANT = 4  # Times the rest. A shared part that is any smaller does not pay for the nodes that take it out.
 
 
 def input_energy(layer: Layer, statistics: Statistics) -> Array:

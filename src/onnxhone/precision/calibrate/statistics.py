@@ -12,7 +12,7 @@ from onnxhone.precision.graph.layers import Layer
 
 HISTOGRAM_SHIFT = 20  # Binning a float by its top bits gives eight bins an octave, with no need to know its range.
 _HISTOGRAM_VALUES = 8192  # From each sample.
-_BUFFERED_ROWS = 192
+_BUFFERED_ROWS = 192  # More multiply faster, and take more memory.
 
 
 @dataclass

@@ -17,7 +17,7 @@ from onnxhone.targets.target import Lowering
 
 _SOFTMAX_ON_ONE_AXIS = 13
 _SUM_BROADCASTS = 8
-_LONG_ROW = 64
+_LONG_ROW = 64  # From here on the kernel is the faster.
 
 
 def _sum_residual(emit: Emitter, node: ir.Node) -> None:

@@ -28,8 +28,8 @@ from onnxhone.model.tensors import Array
 # conv, product and recurrent layers have integer kernels; a lookup reads only some rows; the rest only store weights.
 Kind = Literal["conv", "product", "recurrent", "lookup", "stored"]
 
-_NARROWEST_TABLE = 4
-_SMALLEST_SLICED_TABLE = 16384
+_NARROWEST_TABLE = 4  # A narrower row saves less than its scale costs.
+_SMALLEST_SLICED_TABLE = 16384  # A smaller one saves too little to risk its exactness.
 
 # The weights of ONNX Runtime's own operators: each slot, with the axes of its channels.
 _RUNTIME_WEIGHTS: dict[str, dict[int, tuple[int, ...]]] = {

@@ -13,9 +13,9 @@ from onnxhone.precision.graph.regions import exits
 
 Tensors = dict[str, Any]
 
-_MOST_STAGES = 16
+_MOST_STAGES = 16  # More make each trial shorter, and cost a session each.
 _LAYERS_A_STAGE = 4
-_LIGHT_STAGE_BYTES = 4 * 2**20
+_LIGHT_STAGE_BYTES = 4 * 2**20  # Below this, loading a stage again costs less than another cut.
 
 
 @dataclass(frozen=True, eq=False)

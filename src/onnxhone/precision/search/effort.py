@@ -4,11 +4,11 @@ import time
 from collections.abc import Mapping
 
 _LEAST_SECONDS, _MOST_SECONDS = 64.0, 200.0  # On one core.
-_BYTES_A_SECOND_OF_WORK = 300_000
+_BYTES_A_SECOND_OF_WORK = 300_000  # A larger model gets a longer search.
 _OTHER_NODES = 1.4  # A model's time over that of its weighted layers.
 _LOADING_BYTES_A_SECOND = 250e6
-_CALIBRATION_SHARE, _SENSITIVITY_SHARE = 0.17, 0.45
-_FEWEST_CALIBRATING, _FEWEST_PROBING, _MOST_PROBING = 16, 2, 24
+_CALIBRATION_SHARE, _SENSITIVITY_SHARE = 0.17, 0.45  # Of that time: better ranges, or truer blame.
+_FEWEST_CALIBRATING, _FEWEST_PROBING, _MOST_PROBING = 16, 2, 24  # Samples, whatever the time.
 
 
 class Effort:

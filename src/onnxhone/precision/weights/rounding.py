@@ -5,8 +5,8 @@ import numpy as np
 from onnxhone.model.tensors import Array
 from onnxhone.precision.calibrate.statistics import Moments
 
-_CHUNK_VALUES = 1 << 20
-_COLUMNS_AT_ONCE = 32
+_CHUNK_VALUES = 1 << 20  # More are faster, and take more memory.
+_COLUMNS_AT_ONCE = 32  # Trades small products for large ones.
 _SMALLEST_SCALE = 1e-20  # Keeps the product with an activation's scale a normal number.
 _FOUR_BIT_REACHES = (-8.0, -8.6, -9.3, -7.4, 7.0, 7.6)  # Codes that a block's largest weight may be mapped to.
 
