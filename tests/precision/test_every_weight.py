@@ -11,6 +11,7 @@ import onnxhone
 from onnxhone.model.io.load import load
 from onnxhone.model.io.save import to_proto
 from onnxhone.precision.graph.preparing import unfused
+from onnxhone.precision.variants import VARIANTS
 from onnxhone.simplify import simplify
 
 RUNTIME = ', "com.microsoft" : 1'
@@ -29,7 +30,7 @@ def build(signature, body, opset=17, dtype=np.float32, **weights):
 def taken_apart(model):
     graph = load(model)
     simplify(graph)
-    result = to_proto(unfused(graph, "int8"))
+    result = to_proto(unfused(graph, VARIANTS["int8"]))
     onnx.checker.check_model(result, full_check=True)
     assert_same_outputs(model, result)
     return [node.op_type for node in result.graph.node]

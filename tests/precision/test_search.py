@@ -1,4 +1,3 @@
-import itertools
 import json
 
 import numpy as np
@@ -6,7 +5,6 @@ import pytest
 from networks import Net, encoder, forms, kernels, noise, relative_error, residual_cnn, sentences
 
 import onnxhone
-from onnxhone.precision.search.cut import SINK, SOURCE, source_side
 
 
 def with_one_fragile_layer():
@@ -117,15 +115,3 @@ def test_patterns_follow_nodes_through_fusions(tmp_path):
     assert in_fp32(include="Conv", exclude="/body") == [False, True, True]
     with pytest.raises(onnxhone.OnnxhoneError, match="matches no node"):
         in_fp32(exclude="head")
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_the_cut_is_the_cheapest(seed):
-    rng, nodes = np.random.default_rng(seed), [SOURCE, SINK, *range(7)]
-    edges = [(nodes[a], nodes[b], rng.random()) for a, b in rng.integers(0, 9, (25, 2)) if a != b]
-
-    def price(side):
-        return sum(capacity for tail, head, capacity in edges if tail in side and head not in side)
-
-    sides = ({SOURCE, *itertools.compress(range(7), bits)} for bits in itertools.product((0, 1), repeat=7))
-    assert price(source_side(edges)) == pytest.approx(min(map(price, sides)))

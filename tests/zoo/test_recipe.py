@@ -6,7 +6,8 @@ from zoo.support import write_recipe
 
 import onnxhone
 from onnxhone.errors import OnnxhoneError
-from onnxhone.options import DEFAULT_VARIANTS, Options
+from onnxhone.options import Options
+from onnxhone.precision.variants import DEFAULT_VARIANTS
 from onnxhone.zoo.entries import selected
 from onnxhone.zoo.keys import OPTIONS
 from onnxhone.zoo.recipe import read_recipe

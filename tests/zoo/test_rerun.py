@@ -119,8 +119,8 @@ def test_an_original_in_its_place_is_left_alone(home):
 
 
 def test_variants_share_the_original_and_come_out_as_they_would_alone(home, monkeypatch):
-    loads, original = [], job.Original
-    monkeypatch.setattr(job, "Original", lambda *given: loads.append(given) or original(*given))
+    loads, subject = [], job.Subject
+    monkeypatch.setattr(job, "Subject", lambda *given: loads.append(given) or subject(*given))
     text = """
     variants.signed = { base = "int8-dynamic" }
     variants.unsigned = { base = "int8-dynamic", weight_type = "uint8" }
