@@ -143,4 +143,4 @@ def _readings(output: Output) -> list[Reading[Array]]:
     return [own, *others]
 
 
-TASK = Task(recognizes, _readings, fits=lambda output: output.rank > 0)
+TASK = Task(60, recognizes, _readings, fits=lambda output: output.rank > 0)

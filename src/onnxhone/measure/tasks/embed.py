@@ -90,4 +90,4 @@ def _recognizes(output: Output) -> bool:
     return output.is_named(_NAMES) or (usual_shape and output.ends_in(*_NORMALIZING))
 
 
-TASK = Task(_recognizes, lambda output: [Embed()])
+TASK = Task(30, _recognizes, lambda output: [Embed()])

@@ -156,4 +156,4 @@ def _readings(output: Output) -> list[Reading[Array]]:
     return [Coordinates(stride, bool(third.size and third.min() >= 0 and third.max() <= 1)), plain(output)]
 
 
-TASK = Task(_recognizes, _readings, _fits)
+TASK = Task(10, _recognizes, _readings, _fits)

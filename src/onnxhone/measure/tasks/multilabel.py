@@ -64,4 +64,4 @@ def _readings(output: Output) -> list[Reading[Array]]:
     return [Multilabel(bounded, range(output.shape[-1]) if output.has_fixed(-1) else ()), Tensor(scores=True)]
 
 
-TASK = Task(_recognizes, _readings)
+TASK = Task(50, _recognizes, _readings)

@@ -70,6 +70,7 @@ class Unjudged(Reading[Sequence[Array]]):
 class Task(NamedTuple):
     """How one output is recognized as having a task, and is then read."""
 
+    order: int  # An output has the first task that recognizes it.
     recognizes: Callable[[Output], bool]
     readings: Callable[[Output], list[Reading[Array]]]  # The task's own, then others that are plausible too.
     fits: Callable[[Output], bool] = lambda output: output.is_float and output.rank > 0

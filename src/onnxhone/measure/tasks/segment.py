@@ -126,4 +126,4 @@ def _readings(output: Output) -> list[Reading[Array]]:
     return [own] if softmax else [own, plain(output)]
 
 
-TASK = Task(_recognizes, _readings, fits=lambda output: output.rank >= 2)
+TASK = Task(20, _recognizes, _readings, fits=lambda output: output.rank >= 2)

@@ -148,5 +148,5 @@ def concatenated_parts(value: ir.Value) -> list[tuple[str, tuple[slice, ...]]]:
 
 
 TASK = Task(
-    lambda output: True, lambda output: [plain(output) if output.is_float else Labels()], fits=lambda output: True
+    70, lambda output: True, lambda output: [plain(output) if output.is_float else Labels()], fits=lambda output: True
 )

@@ -63,4 +63,4 @@ def _readings(output: Output) -> list[Reading[Array]]:
     return [Text(classify.Classify(output.sums_to_one(-1)), blank, time_first, characters)]
 
 
-TASK = Task(_recognizes, _readings, fits=lambda output: output.is_float and output.rank == 3)
+TASK = Task(40, _recognizes, _readings, fits=lambda output: output.is_float and output.rank == 3)
