@@ -17,7 +17,7 @@ from onnxhone.pipeline.watching import Reads, watching
 from onnxhone.precision.variants import VARIANTS
 from onnxhone.report.files import write_reports
 from onnxhone.zoo.entries import Entry
-from onnxhone.zoo.executors.task import Task
+from onnxhone.zoo.executors.task import ModelTask
 from onnxhone.zoo.index import Index, file_digest
 from onnxhone.zoo.keys import Table
 from onnxhone.zoo.presets import ORIGINAL
@@ -43,7 +43,7 @@ def _copy(entry: Entry) -> Path:
 class _Maker:
     """Keeps one job, with its samples, answers and simplified model, for as long as the entries can share it."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: ModelTask) -> None:
         self._home = task.home
         self._reads = Reads()
         self._used: Used = {}
@@ -103,7 +103,7 @@ class _Maker:
         return figures
 
 
-def make_all(task: Task) -> Iterator[Figures | OnnxhoneError]:
+def make_all(task: ModelTask) -> Iterator[Figures | OnnxhoneError]:
     """What became of each entry, in order."""
     maker = _Maker(task)
     for entry, fingerprint in task.entries:

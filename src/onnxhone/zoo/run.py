@@ -6,7 +6,7 @@ from pathlib import Path
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io import hub
 from onnxhone.zoo.entries import Entry
-from onnxhone.zoo.executors.task import Task
+from onnxhone.zoo.executors.task import ModelTask
 from onnxhone.zoo.index import Index
 from onnxhone.zoo.keys import within
 from onnxhone.zoo.recipe import Recipe
@@ -43,7 +43,7 @@ class Zoo:
     def result(self) -> ZooResult:
         return ZooResult(self._recipe.output, list(self._rows.values()))
 
-    def _tasks(self) -> list[Task]:
+    def _tasks(self) -> list[ModelTask]:
         by_model: dict[Path | str, list[tuple[Entry, str]]] = {}
         for entry in self._entries:
             if self._rows[entry.path].status == "to build":
@@ -53,7 +53,7 @@ class Zoo:
                     self._rows[entry.path] = Row.of(entry, "error", error)
                 else:
                     by_model.setdefault(entry.model, []).append((entry, fingerprint))
-        return [Task(work, _stored_bytes(model), self._recipe.path.parent) for model, work in by_model.items()]
+        return [ModelTask(work, _stored_bytes(model), self._recipe.path.parent) for model, work in by_model.items()]
 
     def build(self, jobs: int, scheduler: str | None) -> None:
         if tasks := self._tasks():

@@ -8,7 +8,7 @@ from pathlib import Path
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.load import load_tensor
 from onnxhone.progress import say
-from onnxhone.samples.arrays.stored import Stored, arrays_in, keep_feed
+from onnxhone.samples.arrays.stored import StoredArray, arrays_in, keep_feed
 from onnxhone.samples.feeder import Feeder
 from onnxhone.samples.feeds import Feed, Sample
 from onnxhone.samples.inputs import Input, Shape
@@ -27,7 +27,7 @@ def _step(spec: Input, shape: Shape) -> int | None:
     return batch if batch and shape[0] > batch and spec.accepts((batch, *shape[1:])) else None
 
 
-def _batch_steps(specs: Mapping[str, Input], arrays: Mapping[str, Stored], alone: bool) -> dict[str, int]:
+def _batch_steps(specs: Mapping[str, Input], arrays: Mapping[str, StoredArray], alone: bool) -> dict[str, int]:
     """Split a dynamic first axis where it counts samples: its name says so, or there is no other file."""
     dynamic = [spec for spec in specs.values() if spec.dims and any(isinstance(dim, str) for dim in spec.dims)]
     if not all(spec.has_dynamic_batch and spec.accepts(arrays[spec.name].shape) for spec in dynamic):
@@ -37,7 +37,7 @@ def _batch_steps(specs: Mapping[str, Input], arrays: Mapping[str, Stored], alone
     return {spec.name: 1 for spec in dynamic} if (named or alone) and len(lengths) == 1 and 0 not in lengths else {}
 
 
-def unstack(arrays: Mapping[str, Stored], label: str, feeder: Feeder, alone: bool) -> list[Candidate]:
+def unstack(arrays: Mapping[str, StoredArray], label: str, feeder: Feeder, alone: bool) -> list[Candidate]:
     """The samples in named arrays. An array that is not stacked goes into each."""
     specs = {name: feeder.inputs[name] for name in arrays}
     steps = {name: step for name in arrays if (step := _step(specs[name], arrays[name].shape)) is not None}

@@ -24,7 +24,7 @@ _ZIP_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and t
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredArray:
     shape: Shape
     rows: Callable[[slice], Array]  # A fresh copy of part of the first axis.
 
@@ -38,17 +38,17 @@ def _read_rows(read: Callable[[int, int], Array], dtype: np.dtype[Any], shape: S
     return read(start * step, (stop - start) * step).view(dtype).reshape((stop - start, *shape[1:]) if shape else ())
 
 
-def in_memory(array: Array) -> Stored:
-    return Stored(array.shape, lambda rows: (array[rows] if array.ndim else array).copy())
+def in_memory(array: Array) -> StoredArray:
+    return StoredArray(array.shape, lambda rows: (array[rows] if array.ndim else array).copy())
 
 
-def keep(array: Array) -> Stored:
+def keep(array: Array) -> StoredArray:
     """A copy of the array in the scratch file."""
     if array.dtype.hasobject or not array.nbytes:
         return in_memory(array.copy())
     raw = spill(array.ravel().view(np.uint8), ir.DataType.UINT8, ir.Shape([array.nbytes]))
     read = lambda offset, length: raw.file.read(raw.start + offset, length)  # noqa: E731
-    return Stored(array.shape, partial(_read_rows, read, array.dtype, array.shape))
+    return StoredArray(array.shape, partial(_read_rows, read, array.dtype, array.shape))
 
 
 def keep_feed(feed: Mapping[str, Array]) -> Callable[[], Feed]:
@@ -90,7 +90,7 @@ def _read_file(path: Path, start: int, offset: int, length: int) -> Array:
 
 def _unpacked(path: Path, member: str | None) -> Callable[[slice], Array]:
     """Reads an array that is compressed or in Fortran order, decoding it the first time only."""
-    kept: list[Stored] = []
+    kept: list[StoredArray] = []
 
     def rows(which: slice) -> Array:
         if not kept:
@@ -104,15 +104,15 @@ def _unpacked(path: Path, member: str | None) -> Callable[[slice], Array]:
     return rows
 
 
-def _locate(stream: IO[bytes], path: Path, member: str | None, start: int | None) -> Stored:
+def _locate(stream: IO[bytes], path: Path, member: str | None, start: int | None) -> StoredArray:
     """The array whose header the stream holds. `start` is where that lies in the file, unless it is compressed."""
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, fortran, dtype = read_header(stream)
     if dtype.hasobject:
-        return Stored(shape, partial(_refuse_pickle, path))
+        return StoredArray(shape, partial(_refuse_pickle, path))
     if start is None or fortran:
-        return Stored(shape, _unpacked(path, member))
-    return Stored(shape, partial(_read_rows, partial(_read_file, path, start + stream.tell()), dtype, shape))
+        return StoredArray(shape, _unpacked(path, member))
+    return StoredArray(shape, partial(_read_rows, partial(_read_file, path, start + stream.tell()), dtype, shape))
 
 
 def _refuse_pickle(path: Path, rows: slice) -> Array:
@@ -122,7 +122,7 @@ def _refuse_pickle(path: Path, rows: slice) -> Array:
     )
 
 
-def arrays_in(path: Path) -> dict[str, Stored]:
+def arrays_in(path: Path) -> dict[str, StoredArray]:
     """The arrays of an .npz or .npy file, from their headers alone. np.load would checksum them on every read."""
     with _reading(path), path.open("rb") as file:
         is_archive = file.read(2) == b"PK"

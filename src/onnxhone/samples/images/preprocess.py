@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.tensors import Array
-from onnxhone.samples.arrays.stored import Stored, keep
+from onnxhone.samples.arrays.stored import StoredArray, keep
 from onnxhone.samples.feeds import Feed
 from onnxhone.samples.images.geometry import GEOMETRY, sized
 from onnxhone.samples.images.steps import Size, Step, parse
@@ -163,7 +163,7 @@ class Preprocessor:
         rows += np.tile(self._offset, repeats)
         return values.astype(self.layout.spec.dtype, copy=False)
 
-    def _feed(self, pixels: Stored) -> Feed:
+    def _feed(self, pixels: StoredArray) -> Feed:
         layout, values = self.layout, self._normalized(pixels.read())
         feed = {layout.spec.name: values if layout.spec.rank == 4 else values[0]}
         sides = values.shape[1:3] if layout.channels_last else values.shape[2:]

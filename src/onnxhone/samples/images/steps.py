@@ -47,23 +47,23 @@ _SETTING_RANGES = {"max": (1, math.inf), "crop": (0.01, 1), "pad": (0, 255), "st
 
 
 @dataclass(frozen=True)
-class Preset:
+class NamedSteps:
     steps: str
     size: Size | None = None  # For a model that leaves it open.
 
 
 PRESETS = {
-    "imagenet": Preset(
+    "imagenet": NamedSteps(
         "resize-shortest=crop:0.875 crop scale=1/255 mean=0.485,0.456,0.406 std=0.229,0.224,0.225", (224, 224)
     ),
-    "clip": Preset(
+    "clip": NamedSteps(
         "resize-shortest=bicubic crop scale=1/255"
         " mean=0.48145466,0.4578275,0.40821073 std=0.26862954,0.26130258,0.27577711",
         (224, 224),
     ),
-    "yolo": Preset("letterbox=pad:114 scale=1/255", (640, 640)),
-    "unit-rgb": Preset("rgb scale=1/255"),
-    "raw-bgr": Preset("bgr scale=1"),
+    "yolo": NamedSteps("letterbox=pad:114 scale=1/255", (640, 640)),
+    "unit-rgb": NamedSteps("rgb scale=1/255"),
+    "raw-bgr": NamedSteps("bgr scale=1"),
 }
 
 

@@ -21,7 +21,7 @@ Row = tuple[int, list[str]]  # A line's number and its cells.
 Texts = tuple[str, ...]  # One text, or a pair.
 
 
-class Entry(NamedTuple):
+class Text(NamedTuple):
     line: int
     texts: Texts
     columns: str = ""  # Which were read, in words.
@@ -114,7 +114,7 @@ def _width(cells: Sequence[str]) -> int:
     return sum(map(bool, cells))
 
 
-def _columns(path: Path, dialect: Dialect, choice: Choice) -> Iterator[Entry]:
+def _columns(path: Path, dialect: Dialect, choice: Choice) -> Iterator[Text]:
     """The cells under the columns' names, or in the columns of those numbers."""
     top = list(islice(_rows(path, dialect), _HEADER_WITHIN))
     if not top:
@@ -135,10 +135,10 @@ def _columns(path: Path, dialect: Dialect, choice: Choice) -> Iterator[Entry]:
                 f"{path}, line {line}: {len(cells)} cells in a table of {width} column(s)",
                 f"put a text that contains {dialect.delimiter!r} in double quotes",
             )
-        yield Entry(line, _cells(cells, places), words)
+        yield Text(line, _cells(cells, places), words)
 
 
-def _table(path: Path, choice: Choice) -> Iterator[Entry]:
+def _table(path: Path, choice: Choice) -> Iterator[Text]:
     """Read the table in the dialect that makes sense of all of it, trying first those that split it most."""
     dialects, errors = _DIALECTS[path.suffix.lower()], []
     top = list(islice((line for line in _lines(path) if line.strip()), _HEADER_WITHIN))
@@ -156,7 +156,7 @@ def _table(path: Path, choice: Choice) -> Iterator[Entry]:
     raise errors[0]
 
 
-def _records(path: Path, choice: Choice) -> Iterator[Entry]:
+def _records(path: Path, choice: Choice) -> Iterator[Text]:
     words = ""
     for number, line in enumerate(_lines(path), 1):
         if not line.strip():
@@ -176,14 +176,14 @@ def _records(path: Path, choice: Choice) -> Iterator[Entry]:
         for value in values:
             if not isinstance(value, str | None):
                 raise OnnxhoneError(f"{where} holds {json.dumps(value)[:40]}, not a text", "check --text-column")
-        yield Entry(number, tuple(value or "" for value in values), words)
+        yield Text(number, tuple(value or "" for value in values), words)
 
 
 def texts_in(path: Path, choice: Choice, announced: set[str]) -> Iterator[tuple[str, Texts]]:
     """Each text or pair that is not blank, after a label that says where it is. Columns are announced once."""
     suffix, blank, line = path.suffix.lower(), [], 0
     if suffix == ".txt":
-        entries: Iterator[Entry] = (Entry(n, (line,)) for n, line in enumerate(_lines(path), 1) if line.strip())
+        entries: Iterator[Text] = (Text(n, (line,)) for n, line in enumerate(_lines(path), 1) if line.strip())
     else:
         entries = _table(path, choice) if suffix in _DIALECTS else _records(path, choice)
     for line, texts, columns in entries:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from onnxhone import __version__, progress
 from onnxhone.errors import OnnxhoneError
 from onnxhone.zoo.executors.supervisor import Outcome, supervise
-from onnxhone.zoo.executors.task import Task
+from onnxhone.zoo.executors.task import ModelTask
 
 _SHARED_STORAGE = "every worker needs this version of onnxhone, and the same files under the same paths"
 _POLL_SECONDS, _FETCH_SECONDS = 0.2, 5
@@ -28,7 +28,7 @@ def _dask() -> Any:
     return distributed
 
 
-def _run_on_worker(task: Task, run: str, threads: dict[str, int], version: str) -> list[Outcome]:
+def _run_on_worker(task: ModelTask, run: str, threads: dict[str, int], version: str) -> list[Outcome]:
     """`threads` holds how many tasks each worker runs at once."""
     worker = _dask().get_worker()
     if version != __version__:
@@ -42,7 +42,7 @@ def _run_on_worker(task: Task, run: str, threads: dict[str, int], version: str) 
     return supervise(task, by_host[urlsplit(worker.address).hostname], partial(worker.log_event, run), stop)
 
 
-def _outcomes(task: Task, future: Any) -> list[Outcome]:
+def _outcomes(task: ModelTask, future: Any) -> list[Outcome]:
     try:
         return list(future.result(timeout=_FETCH_SECONDS))
     except Exception as error:  # A worker's error may be of any class.
@@ -53,7 +53,7 @@ def _outcomes(task: Task, future: Any) -> list[Outcome]:
 
 
 def _collected(
-    client: Any, tasks: Sequence[Task], futures: Sequence[Any], address: str, had_workers: bool
+    client: Any, tasks: Sequence[ModelTask], futures: Sequence[Any], address: str, had_workers: bool
 ) -> list[list[Outcome]]:
     """Each result is fetched at once, since it dies with its worker. Dask itself would wait for a new one forever."""
     found: dict[int, list[Outcome]] = {}
@@ -84,7 +84,7 @@ def _has_workers(client: Any) -> bool:
     return False
 
 
-def run_on_cluster(tasks: Sequence[Task], address: str) -> list[list[Outcome]]:
+def run_on_cluster(tasks: Sequence[ModelTask], address: str) -> list[list[Outcome]]:
     """The outcomes of each task."""
     try:
         client = _dask().Client(address, set_as_default=False)

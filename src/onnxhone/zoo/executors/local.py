@@ -11,7 +11,7 @@ import psutil
 
 from onnxhone import progress
 from onnxhone.zoo.executors.supervisor import Outcome, supervise
-from onnxhone.zoo.executors.task import Task
+from onnxhone.zoo.executors.task import ModelTask
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _WAKE_SECONDS = 0.5  # On Windows, Ctrl-C does not end a wait.
@@ -25,7 +25,7 @@ def free_memory() -> int:
     return int(min(limits))
 
 
-def run_locally(tasks: Sequence[Task], jobs: int) -> list[list[Outcome]]:
+def run_locally(tasks: Sequence[ModelTask], jobs: int) -> list[list[Outcome]]:
     """The outcomes of each task. One that needs more memory than there is runs alone."""
     jobs, memory, stop = min(jobs, len(tasks)), free_memory(), threading.Event()
     # The largest go first, so that none is left to run by itself at the end.

@@ -13,7 +13,7 @@ from typing import Protocol
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.workspace import Workspace
 from onnxhone.zoo.executors.gate import machine_folder
-from onnxhone.zoo.executors.task import Task
+from onnxhone.zoo.executors.task import ModelTask
 from onnxhone.zoo.records import Figures
 
 Outcome = Figures | OnnxhoneError
@@ -39,7 +39,7 @@ def _stop_on_request(process: "subprocess.Popen[bytes]", stop: Flag, over: threa
         process.kill()
 
 
-def _attempt(task: Task, jobs_on_machine: int, stop: Flag) -> Iterator[str | Outcome]:
+def _attempt(task: ModelTask, jobs_on_machine: int, stop: Flag) -> Iterator[str | Outcome]:
     """One process's messages and outcomes. If it dies, the last is an error for the entry that it was making."""
     command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(machine_folder()), str(jobs_on_machine)]
     left, over = len(task.entries), threading.Event()
@@ -70,7 +70,7 @@ def _attempt(task: Task, jobs_on_machine: int, stop: Flag) -> Iterator[str | Out
         yield OnnxhoneError(f"its process {how}", "run the command again to resume; if memory ran out, lower --jobs")
 
 
-def supervise(task: Task, jobs_on_machine: int, say: Callable[[str], object], stop: Flag) -> list[Outcome]:
+def supervise(task: ModelTask, jobs_on_machine: int, say: Callable[[str], object], stop: Flag) -> list[Outcome]:
     """What became of each entry. After a crash, a new process takes on the rest."""
     outcomes: list[Outcome] = []
     while len(outcomes) < len(task.entries) and not stop.is_set():

@@ -11,7 +11,7 @@ _MODEL_COPIES = 8  # The sessions of the original and of the finalists, and the 
 
 
 @dataclass(frozen=True)
-class Task:
+class ModelTask:
     entries: Sequence[tuple[Entry, str]]  # Each with its fingerprint.
     model_bytes: int
     home: Path  # The recipe's folder, in which a data script runs.
