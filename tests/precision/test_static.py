@@ -235,6 +235,20 @@ def test_after_a_transpose_channels_are_evened_out_without_a_q_for_each(tmp_path
     assert not any(node.attribute for node in onnx.load(result.path).graph.node if node.op_type == "QuantizeLinear")
 
 
+@pytest.mark.parametrize("format", ["qdq", "qoperator"])
+def test_after_an_integer_convolution_no_q_is_per_channel_on_the_last_axis(tmp_path, format):
+    net, gains = Net(), np.geomspace(0.005, 0.5, 32)
+    x = net.conv(net.input("x", [1, 32, 8, 8]), 32, 32, gains=gains, name="uneven")
+    x = net.op("Mul", x, net.op("Sigmoid", x))
+    net.op("Conv", x, net.random(32, 32, 1, 1, scale=0.2) / np.float32(gains)[:, None, None], name="y")
+    result = static(net.model(y=[1, 32, 8, 8]), tmp_path, format=format, min_agreement=0.997)
+    assert forms(result)["y"] == "int8-static, smoothed" and kernels(result.path)["QLinearConv"] == 2
+    quantizers = [
+        node for node in onnx.load(tmp_path / "optimized.onnx").graph.node if node.op_type == "QuantizeLinear"
+    ]
+    assert 3 not in [each.i for node in quantizers for each in node.attribute if each.name == "axis"]
+
+
 def test_a_random_output_gets_no_static_ranges_unasked(tmp_path):
     net = Net()
     x = net.input("x", [1, 64, 16, 16])

@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxhone.model.builder import Builder
-from onnxhone.model.graph import attribute, constant, is_op, producer, sole_reader
+from onnxhone.model.graph import attribute, constant, is_op, producer, sole_reader, upstream
+from onnxhone.model.operators import HEAVY
 from onnxhone.model.tensors import Array
 from onnxhone.precision.calibrate.ranges import STEPS, Grid
 from onnxhone.precision.emit.dynamic import multiply_codes
@@ -19,6 +20,7 @@ from onnxhone.targets.target import Lowering
 _UNIT, _CODES = Grid(1 / STEPS, 0), Grid(1, 0)
 _HARD_SWISH_GATE = (1 / 6, 0.5)
 _REQUANTIZED_AT_LOAD = ("Conv", "ConvTranspose", "Gemm")
+_LAYOUT_CHANGES = ("Transpose", "DequantizeLinear")  # Integer convolutions run with their channels last.
 _TRANSPARENT = (*MOVING, "Squeeze", "Unsqueeze", "Relu", "Clip")
 
 
@@ -141,8 +143,7 @@ class _Placement:
 
         def enter() -> ir.Value:
             build, grid = emit.before(layer.node), emit.grids.divided(data, divisors, layer.channel_axis)
-            # ONNX Runtime moves a Q above a Transpose, where one per channel may take longer than the layer.
-            if layer.kind == "product" or producer(data, "Transpose"):
+            if layer.kind == "product" or _may_be_channels_last(data):
                 factors = (1 / divisors).reshape(-1, *[1] * (len(layer.weight.shape) - 2))
                 return self._pair(build, build.op("Mul", data, factors), grid)
             channels = [Grid(grid.scale * divisor, grid.zero) for divisor in divisors.tolist()]
@@ -241,6 +242,12 @@ def _codes_of(dequantized: ir.Value) -> Sequence[ir.Value | None]:
     node = producer(dequantized, "DequantizeLinear")
     assert node is not None
     return node.inputs
+
+
+def _may_be_channels_last(value: ir.Value) -> bool:
+    """ONNX Runtime carries that layout on to the next layer, and there a Q per channel is slower than the layer."""
+    sources = upstream([value.producer()], stop_at=(*HEAVY, *_LAYOUT_CHANGES))
+    return any(is_op(node, *_LAYOUT_CHANGES) for node in sources)
 
 
 def _follows_dequantize(node: ir.Node) -> bool:

@@ -205,9 +205,9 @@ class Search:
         winner = self.settle(chooser, choice)
         if (self.cut_short and winner != choice) or self.confirm(winner).loss > self.allowed_loss:
             return settled
-        if winner == choice or not target.child:
+        if winner == choice:
             return winner
-        # It gave up layers since it was timed, and has never run there as it is now.
+        # It gave up layers since it was timed.
         return winner if self._speedups([settled, winner], target)[1] >= 1 else settled
 
     def _speedups(self, choices: Sequence[Choice], target: Target) -> list[float]:
