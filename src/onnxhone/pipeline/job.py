@@ -47,6 +47,7 @@ from onnxhone.targets.target import Feature, combined
 
 REJECTED, _SKIPPED = "rejected", "the check was skipped"
 _SMALL_CONSTANT = 1024  # Bytes: enough for the arithmetic on shapes.
+_SECOND_AIM = 1 / 3  # Of the allowed loss. Higher keeps more speed, and fails a second time more often.
 _IO_TYPES = {"fp16": ir.DataType.FLOAT16, "fp32": ir.DataType.FLOAT}
 
 
@@ -139,7 +140,7 @@ class Job:
             simplify(model, **self._simplifying)
         return model
 
-    def _quantize(self, variant: Variant) -> Quantized:
+    def _quantize(self, variant: Variant, aim: float) -> Quantized:
         options, judge, model = self.options, self.judge, self._wide
         samples = self.subject.calibration if not options.check or self.subject.run.failure is None else ()
         needed, _ = opset_needed(model, variant, bool(samples), self.target)
@@ -159,7 +160,7 @@ class Job:
             not (samples and options.check and judge.random_roles),
             judge.roles if searching else (),
             lambda: judge.padded_calibration,
-            options.min_agreement,
+            aim,
             options.time_limit,
             may_clip=options.calibration is None,
             original=self.subject.model,
@@ -170,7 +171,7 @@ class Job:
     def _io_type(self) -> ir.DataType | None:
         return _IO_TYPES.get(self.plan.settings.io_types if self.plan else self.options.io_types)
 
-    def _candidates(self, variant: Variant) -> Iterator[_Candidate]:
+    def _candidates(self, variant: Variant, aim: float) -> Iterator[_Candidate]:
         """The variant, and then what may stand in for it if it is larger than the original."""
         slim, stats = self.slim
         exact = stats.checked and self._io_type is None
@@ -178,7 +179,7 @@ class Job:
             yield _Candidate(self._wide.clone(), exact=exact and self._wide is slim)
             return
         if variant.bits < 32:
-            quantized = self._quantize(variant)
+            quantized = self._quantize(variant, aim)
             yield _Candidate(quantized.model, quantized)
             changes_type = variant.bits == 16 and self._wide is not slim and not retype.has_half(slim)
             if self.plan is not None or changes_type:  # Then size is not what the user is after.
@@ -192,10 +193,10 @@ class Job:
         sparse = was_sparse(self.subject.as_loaded) and self.target.has(Feature.RUNTIME_OPERATORS)
         draft.write(model, self.options.save_as_external_data, sparse)
 
-    def _first_that_fits(self, variant: Variant, draft: Draft) -> _Candidate:
+    def _first_that_fits(self, variant: Variant, aim: float, draft: Draft) -> _Candidate:
         """Leaves it in the draft. Where the options make every candidate larger, it is the smallest."""
         tried = []
-        for candidate in self._candidates(variant):
+        for candidate in self._candidates(variant, aim):
             if self._io_type is not None:
                 retype.convert_interface(candidate.model, self._io_type)
             fitting.finish(candidate.model, self.target)
@@ -212,12 +213,27 @@ class Job:
 
     def make(self, variant: Variant, output: Path, shelf: Shelf | None = None) -> VariantResult:
         progress.say(f"making {variant.name}")
+        options = self.options
+        may_search_again = options.search and self.plan is None and options.time_limit is None
+        result = self._attempt(variant, output, shelf, options.min_agreement, is_last=not may_search_again)
+        if result is None:
+            progress.say("the plan fell short on held-out samples, so searching again for a safer one")
+            result = self._attempt(variant, output, shelf, 1 - _SECOND_AIM * (1 - options.min_agreement), is_last=True)
+        assert result is not None
+        return result
+
+    def _attempt(
+        self, variant: Variant, output: Path, shelf: Shelf | None, aim: float, is_last: bool
+    ) -> VariantResult | None:
+        """None, with nothing written, if a plan that aims at a higher agreement might not fail as this one does."""
         with Draft(output) as draft:
-            candidate = self._first_that_fits(variant, draft)
+            candidate = self._first_that_fits(variant, aim, draft)
             plan = candidate.quantized.plan if candidate.quantized else None
             size = draft.size / self.subject.size_bytes
             result = VariantResult(variant.name, output, "unverified", _SKIPPED, draft.size, size, plan=plan)
             result = self._judged(result, draft.path, candidate)
+            if plan is not None and not is_last and not result.ok and result.accepted_at is not None:
+                return None
             path = output if result.ok else output.parent / REJECTED / output.name
             plan_path = make_way(
                 draft.path,
