@@ -7,6 +7,7 @@ from networks import Net, encoder, forms, kernels, noise, relative_error, residu
 
 import onnxhone
 from onnxhone.pipeline import job
+from onnxhone.precision.search.trials import winning_place
 
 
 def with_one_fragile_layer():
@@ -58,6 +59,20 @@ def test_a_searched_plan_that_fails_on_held_out_samples_gets_one_safer_search(tm
     result = onnxhone.convert(model, tmp_path / "out.onnx", to="int8-static", data=noise(model))
     assert result.verdict == verdict and aims == pytest.approx([0.99, 1 - 0.01 / 3])
     assert (tmp_path / "rejected").exists() == (verdict == "fail")
+
+
+@pytest.mark.parametrize(
+    ("speedups", "errors", "winner"),
+    [
+        ([1, 1.02, 0.98], [9, 9, 5], 0),
+        ([1, 1.02, 0.98], [9, 9, 1], 2),
+        ([1, 1.2, 0.98], [9, 9, 1], 1),
+        ([1, 0.9], [9, 1], 0),
+        ([0, 0], [9, 1], 0),
+    ],
+)
+def test_of_finalists_that_are_level_a_far_safer_one_wins(speedups, errors, winner):
+    assert winning_place(speedups, errors) == winner
 
 
 def test_a_time_limit_falls_back_to_a_plan_that_holds(tmp_path):

@@ -29,6 +29,7 @@ _NEGLIGIBLE = 0.04  # Of the allowed error. A group that costs less is not measu
 _HOPE = 0.1  # Of the allowed error: what an unmeasured form is taken to cost at most, so that it gets a trial.
 _REMEASURINGS = 5  # How often a choice may send for measurements before it must do with estimates.
 _WORTH_SWITCHING = 1.03  # A finalist that wins by less may only have been lucky.
+_FAR_SAFER = 3  # A finalist with this many times less error is worth what the timing cannot show.
 _PADDING_LEEWAY = 1.5  # The padded batches are few, so their error is noisy.
 
 
@@ -61,6 +62,14 @@ class _Trial:
 
 def _is_noisier(limit: Form, form: Form) -> bool:
     return form.noise > limit.noise
+
+
+def winning_place(speedups: Sequence[float], errors: Sequence[float]) -> int:
+    """The first, unless another is clearly faster, or is as fast as can be told and far more accurate."""
+    fastest = speedups.index(max(speedups)) if max(speedups) >= _WORTH_SWITCHING else 0
+    level = [place for place, speedup in enumerate(speedups) if speedup * _WORTH_SWITCHING >= speedups[fastest]]
+    safest = min(level, key=errors.__getitem__)
+    return safest if speedups[safest] and errors[safest] * _FAR_SAFER < errors[fastest] else fastest
 
 
 class Search:
@@ -198,10 +207,11 @@ class Search:
             finalists.setdefault(tuple(choice.values()), (choice, chooser))
         if len(finalists) < 2:
             return settled
-        speedups = self._speedups([choice for choice, _ in finalists.values()], target)
-        if max(speedups) < _WORTH_SWITCHING:
+        choices = [choice for choice, _ in finalists.values()]
+        errors = [self._estimate(choice) if self.measured else 0 for choice in choices]
+        if not (place := winning_place(self._speedups(choices, target), errors)):
             return settled
-        choice, chooser = list(finalists.values())[speedups.index(max(speedups))]
+        choice, chooser = list(finalists.values())[place]
         winner = self.settle(chooser, choice)
         if (self.cut_short and winner != choice) or self.confirm(winner).loss > self.allowed_loss:
             return settled
