@@ -3,7 +3,7 @@
 import copy
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -39,6 +39,7 @@ from onnxhone.precision.planner import has_wide_weights, opset_needed, quantize
 from onnxhone.precision.planning import Quantized, Request
 from onnxhone.precision.search.selection import Selection
 from onnxhone.precision.variants import VARIANTS, Variant
+from onnxhone.samples.feeds import Sample
 from onnxhone.simplify import Stats, simplify, simplify_checked
 from onnxhone.targets.loading import load_fault
 from onnxhone.targets.ort import RuntimeFailure, kernels_run
@@ -140,14 +141,20 @@ class Job:
             simplify(model, **self._simplifying)
         return model
 
+    @property
+    def _samples(self) -> Sequence[Sample]:
+        return self.subject.calibration if not self.options.check or self.subject.run.failure is None else ()
+
+    @property
+    def _searches(self) -> bool:
+        return bool(self._samples) and self.options.search and self.plan is None
+
     def _quantize(self, variant: Variant, aim: float) -> Quantized:
-        options, judge, model = self.options, self.judge, self._wide
-        samples = self.subject.calibration if not options.check or self.subject.run.failure is None else ()
+        options, judge, model, samples = self.options, self.judge, self._wide, self._samples
         needed, _ = opset_needed(model, variant, bool(samples), self.target)
         if opset_of(model) < needed and not options.opset:
             model = with_opset(model, needed)
             simplify(model, **self._simplifying)
-        searching = bool(samples) and options.search and self.plan is None
         request = Request(
             variant,
             self.target,
@@ -158,7 +165,7 @@ class Job:
             samples,
             self.plan,
             not (samples and options.check and judge.random_roles),
-            judge.roles if searching else (),
+            judge.roles if self._searches else (),
             lambda: judge.padded_calibration,
             aim,
             options.time_limit,
@@ -214,8 +221,7 @@ class Job:
     def make(self, variant: Variant, output: Path, shelf: Shelf | None = None) -> VariantResult:
         progress.say(f"making {variant.name}")
         options = self.options
-        may_search_again = options.search and self.plan is None and options.time_limit is None
-        result = self._attempt(variant, output, shelf, options.min_agreement, is_last=not may_search_again)
+        result = self._attempt(variant, output, shelf, options.min_agreement, is_last=options.time_limit is not None)
         if result is None:
             progress.say("the plan fell short on held-out samples, so searching again for a safer one")
             result = self._attempt(variant, output, shelf, 1 - _SECOND_AIM * (1 - options.min_agreement), is_last=True)
@@ -232,7 +238,7 @@ class Job:
             size = draft.size / self.subject.size_bytes
             result = VariantResult(variant.name, output, "unverified", _SKIPPED, draft.size, size, plan=plan)
             result = self._judged(result, draft.path, candidate)
-            if plan is not None and not is_last and not result.ok and result.accepted_at is not None:
+            if plan is not None and not is_last and not result.ok and result.accepted_at is not None and self._searches:
                 return None
             path = output if result.ok else output.parent / REJECTED / output.name
             plan_path = make_way(
