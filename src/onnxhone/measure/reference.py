@@ -70,7 +70,8 @@ class Reference:
         return replace(self, samples=[self.samples[i] for i in indices], answers=[self.answers[i] for i in indices])
 
     def example(self, index: int) -> Example[Sequence[Array]]:
-        return Example(self.expected(index), cache(self.samples[index].read))
+        sample = self.samples[index]
+        return Example(self.expected(index), cache(sample.read), sample.query, len(sample.origins) or None)
 
     def fitted(self, roles: Sequence[Role], *more: "Reference") -> list[Role]:
         """The roles, knowing what comes for free on samples like these and those."""
@@ -81,8 +82,8 @@ class Reference:
         return list(in_parallel(lambda role: role.fitted(examples), roles))
 
     def tally(self, roles: Sequence[Role], index: int, got: list[Array]) -> list[Tally]:
-        expected, feed = self.example(index)
-        return [role.compare(expected, got, feed) for role in roles]
+        example = self.example(index)
+        return [role.judge(example, got) for role in roles]
 
     def score(self, run: Run, roles: Sequence[Role], title: str | None = None, watch: Watch | None = None) -> Score:
         """`watch` is also shown each sample's index, outputs and tallies."""

@@ -71,15 +71,19 @@ class Role:
         return array
 
     def fitted(self, examples: Examples) -> "Role":
-        own = [Example(self.answer(*example), example.feed) for example in examples]
+        own = [example._replace(answer=self.answer(example.answer, example.feed)) for example in examples]
         with np.errstate(all="ignore"):
             return replace(self, reading=self.reading.fitted(own)) if self.must_vary else self
 
     def compare(self, expected: Arrays, got: Arrays, feed: ReadFeed = dict) -> Tally:
+        return self.judge(Example(expected, feed), got)
+
+    def judge(self, example: Example[Arrays], got: Arrays) -> Tally:
+        expected, feed = example.answer, example.feed
         for index in self.outputs:
             if fault := new_non_number(expected[index], got[index]):
                 return ALL_LOST._replace(fault=fault)
-        ours = Example(self.answer(expected, feed), feed)
+        ours = example._replace(answer=self.answer(expected, feed))
         with np.errstate(all="ignore"):
             if all(self.reading.lines_up(expected[index], got[index]) for index in self.outputs):
                 return self._tally(ours, self.answer(got, feed))

@@ -92,8 +92,9 @@ class RoleScore:
 class Score:
     def __init__(self, roles: Sequence[Role], rows: Sequence[Sequence[Tally]], z: float = Z) -> None:
         """A row has one sample's tally for each role."""
-        self.rows = rows
-        self.by_role = [RoleScore(role, [row[at] for row in rows], z) for at, role in enumerate(roles)]
+        columns = [role.reading.together([row[at] for row in rows]) for at, role in enumerate(roles)]
+        self.rows = [[column[at] for column in columns] for at in range(len(rows))]
+        self.by_role = [RoleScore(role, column, z) for role, column in zip(roles, columns, strict=True)]
 
     @property
     def worst(self) -> Agreement | None:

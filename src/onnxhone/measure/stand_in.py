@@ -43,10 +43,10 @@ def try_stand_in(reference: Reference, roles: Sequence[Role], allowed: float) ->
         return (index + count // 2) % count  # Far away, since a stream's neighbours are alike.
 
     def tally(index: int) -> list[Tally]:
-        expected, other = reference.expected(index), reference.expected(partner(index))
+        example, other = reference.example(index), reference.expected(partner(index))
         other = [np.nan_to_num(array) if array.dtype.kind == "f" else array for array in other]
-        shaped = list(map(_shaped_like, other, expected))
-        return [role.compare(expected, shaped, reference.samples[index].read) for role in roles]
+        shaped = list(map(_shaped_like, other, example.answer))
+        return [role.judge(example, shaped) for role in roles]
 
     rows: list[list[Tally]] = []
     fools = {place for place, role in enumerate(roles) if role.must_vary and not role.is_second}

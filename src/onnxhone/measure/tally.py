@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,7 @@ class Tally(NamedTuple):
     flip_risk: float = 0.0  # Where answers flip: the share of one answer that a change this large could cost.
     parts: Parts | None = None
     fault: str = ""  # What the variant gives, if no other sample can make up for it.
+    held: Any = None  # What its reading needs to judge it beside the other samples, as a rank is judged.
 
 
 ALL_LOST, NOTHING = Tally(0, 1, 1, 1, 1), Tally(0, 0, 0, 0)
@@ -77,14 +78,19 @@ def standard_error(tallies: Sequence[Tally]) -> float:
     return math.sqrt(np.square(residuals).sum() * count / max(int(count) - 1, 1)) / float(total.sum())
 
 
+def reach(error: float, samples: int, z: float = Z) -> float:
+    """Of an interval, to each side, from a standard error. Close to Student's t."""
+    return z * (1 + 1.25 / max(samples - 1, 1)) * error
+
+
 def summarize(tallies: Sequence[Tally], z: float = Z) -> Agreement | None:
     """None where the samples gave no answers to compare."""
     agreeing, total, _, _, risks = _columns(tallies)
     if not total.sum():
         return None
     count, value = int(np.count_nonzero(total)), float(np.clip(agreeing.sum() / total.sum(), 0, 1))
-    reach = z * (1 + 1.25 / max(count - 1, 1)) * standard_error(tallies)  # Close to Student's t.
-    low, high = value - reach, value + reach
+    doubt = reach(standard_error(tallies), count, z)
+    low, high = value - doubt, value + doubt
     if flip_risk := float(risks.max()):
         # Flips are rare events: that none was seen does not make the variance zero.
         flips_low, flips_high = wilson(value, float(total.sum()) / flip_risk, z)

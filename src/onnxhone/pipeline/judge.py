@@ -13,7 +13,7 @@ from onnxhone.measure.stand_in import StandIn, try_stand_in
 from onnxhone.measure.tasks.reading import Unjudged
 from onnxhone.model.shape_specs import parse_shapes
 from onnxhone.pipeline.subject import EXAMPLES, Subject
-from onnxhone.samples.dataset import TEST_LIMIT
+from onnxhone.samples.draw import TEST_LIMIT
 from onnxhone.samples.feeds import Sample
 from onnxhone.samples.generated import generate
 

@@ -17,7 +17,7 @@ from onnxhone.model.tensors import Array
 from onnxhone.progress import say
 from onnxhone.samples.arrays.stored import keep_feed
 from onnxhone.samples.feeder import Feeder
-from onnxhone.samples.feeds import Feed, Sample
+from onnxhone.samples.feeds import Feed, Origin, Sample
 from onnxhone.samples.inputs import Input
 from onnxhone.samples.pool import Pool, batches, count, filled, reservoir
 from onnxhone.samples.processors import PROCESSOR_CONFIGS, Processor, processor_files, settings_in
@@ -58,6 +58,7 @@ class Clip:
     file: Path
     start: int  # In samples at the model's rate.
     label: str
+    is_whole: bool
 
 
 def _skip(file: Path, error: Exception) -> None:
@@ -77,7 +78,8 @@ def _clips(file: Path, rate: int, length: int) -> Iterator[Clip]:
     starts = range(0, total, length)
     if len(starts) > 1 and total - starts[-1] < min(length, rate):  # A scrap at the end may be too short to run.
         starts = starts[:-1]
-    yield from (Clip(file, start, f"{file} at {start / rate:g} s" if total > length else str(file)) for start in starts)
+    for start in starts:
+        yield Clip(file, start, f"{file} at {start / rate:g} s" if total > length else str(file), total <= length)
 
 
 def _decode(clip: Clip, rate: int, length: int) -> Array | None:
@@ -161,17 +163,17 @@ class AudioEncoder:
         return arrays | ({self._spec.name: arrays[chief]} if chief in arrays else {})
 
     def sample(self, clips: Sequence[Clip]) -> Sample | None:
-        decoded = ((clip.label, _decode(clip, self.rate, self.length)) for clip in clips)
-        if not (named := {label: wave for label, wave in decoded if wave is not None and wave.size}):
+        decoded = ((clip, _decode(clip, self.rate, self.length)) for clip in clips)
+        if not (named := {clip: wave for clip, wave in decoded if wave is not None and wave.size}):
             return None
-        label, waves = next(iter(named)), filled(list(named.values()), self.batch)
+        label, waves = next(iter(named)).label, filled(list(named.values()), self.batch)
         arrays = self._features(self._extractor, waves, label) if self._extractor else self._waveforms(waves)
         feed = {}
         for spec in self._feeder.wanted:
             if (array := arrays.get("attention_mask" if spec.role == "mask" else spec.name)) is None:
                 raise self._feeder.lacking(spec, "audio")
             feed[spec.name] = array.astype(spec.dtype) if spec.role == "mask" else array
-        return Sample(label, keep_feed(feed))
+        return Sample(label, keep_feed(feed), origins=[Origin(clip.file, is_whole=clip.is_whole) for clip in named])
 
 
 def read_audio(files: Sequence[Path], encoder: AudioEncoder, limit: int, rng: random.Random | None) -> Pool:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 from onnxhone.samples.feeds import Sample
@@ -17,6 +18,12 @@ Candidate = Callable[[], Sample | None]  # Does the costly work once. None if th
 class Pool:
     candidates: Sequence[Candidate]
     description: str
+    sizes: Sequence[int] = ()  # Of the runs of candidates that belong together. Empty if each stands alone.
+
+    @property
+    def groups(self) -> list[Sequence[Candidate]]:
+        ends = accumulate(self.sizes or [1] * len(self.candidates), initial=0)
+        return [self.candidates[start:end] for start, end in pairwise(ends)]
 
 
 def reservoir(

@@ -46,7 +46,7 @@ def _describe(processor: Any) -> dict[str, Any]:
         if size := getattr(processor, name, None):
             facts[name] = size if isinstance(size, int | list | tuple) else dict(size)
     for name in (
-        *("model_input_names", "sampling_rate", "n_samples"),
+        *("model_input_names", "sampling_rate", "n_samples", "do_center_crop", "do_pad"),
         *("model_max_length", "padding_side", "pad_token_id", "pad_to_multiple_of"),
     ):
         facts[name] = getattr(processor, name, None)
@@ -61,6 +61,10 @@ def _token_ids(tokenizer: Any, tokens: list[str]) -> list[int | None]:
 def _tokenize(tokenizer: Any, texts: tuple[str, ...], longest: int) -> tuple[list[int], list[int]]:
     encoding = tokenizer(*texts, truncation=True, max_length=longest, return_token_type_ids=True)
     return encoding["input_ids"], encoding["token_type_ids"]
+
+
+def _offsets(tokenizer: Any, texts: tuple[str, ...], longest: int) -> list[tuple[int, int]]:
+    return list(tokenizer(*texts, truncation=True, max_length=longest, return_offsets_mapping=True)["offset_mapping"])
 
 
 def _arrays(features: Any) -> dict[str, Any]:
@@ -91,6 +95,7 @@ _ACTIONS: dict[str, Callable[..., Any]] = {
     "describe": _describe,
     "token_ids": _token_ids,
     "tokenize": _tokenize,
+    "offsets": _offsets,
     "process": _process,
     "extract": _extract,
 }

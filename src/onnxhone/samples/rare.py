@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from onnxhone.samples.feeds import Extent, Sample
+from onnxhone.samples.feeds import Extent, Group, Sample, flat
 
 _OF_A_KIND = 8  # Enough for calibration to know a kind, and for the verdict to miss it.
 _FAR = 6  # Robust standard deviations.
@@ -67,9 +67,9 @@ def pick_rare(samples: Sequence[Sample], traits: Sequence[Traits], most: int) ->
     return [at for at in dealt if not dealt[at]], [at for at in dealt if dealt[at]]
 
 
-def woven(ordinary: Sequence[Sample], rare: Sequence[Sample]) -> list[Sample]:
+def woven(ordinary: Sequence[Group], rare: Sequence[Group]) -> list[Sample]:
     """A slow model uses only the first samples, so the rare ones come early: every third."""
     merged = list(ordinary)
-    for place, sample in enumerate(rare):
-        merged.insert(3 * place + 1, sample)
-    return merged
+    for place, group in enumerate(rare):
+        merged.insert(3 * place + 1, group)
+    return flat(merged)

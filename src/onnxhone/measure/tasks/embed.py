@@ -28,7 +28,7 @@ def _views(array: Array) -> tuple[Array, Array, Array]:
     return rows.reshape(-1, rows.shape[-1]), rows.mean(1), rows[:, 0]
 
 
-def _units(vectors: Array) -> Array:
+def units(vectors: Array) -> Array:
     return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300))
 
 
@@ -40,7 +40,7 @@ def _loss(ours: Array, theirs: Array, mean: Array | float) -> float:
 
 def _search_loss(ours: Array, theirs: Array, gallery: Array) -> float:
     """1 - nDCG of the variant's hits, each worth its true likeness above that of a near miss."""
-    likeness, found = gallery @ _units(ours), gallery @ _units(theirs)
+    likeness, found = gallery @ units(ours), gallery @ units(theirs)
     others = likeness < 1 - _ROUNDING
     likeness, found = likeness[others], found[others]
     if len(likeness) <= 2 * _HITS:
@@ -64,7 +64,7 @@ class Embed(Reading[Array]):
             return self
         each = np.array([[view.mean(0) for view in _views(answer)] for answer in answers])
         varies = each.var(0).sum(1) > _ROUNDING * np.square(each).mean(0).sum(1)
-        return replace(self, means=list(each.mean(0) * varies[:, None]), gallery=_units(each[:, 1]))
+        return replace(self, means=list(each.mean(0) * varies[:, None]), gallery=units(each[:, 1]))
 
     def compare(self, expected: Example[Array], got: Array) -> Tally:
         ours, theirs = _views(expected.answer), _views(got)

@@ -25,6 +25,8 @@ class Example(NamedTuple, Generic[T]):
 
     answer: T
     feed: ReadFeed = dict
+    query: str | None = None  # Samples that share one are ranked against each other.
+    rows: int | None = None  # How many of its batch are real, if that is known.
 
 
 class Reading(Generic[T]):
@@ -45,6 +47,10 @@ class Reading(Generic[T]):
 
     def compare(self, expected: Example[T], got: T) -> Tally:
         raise NotImplementedError
+
+    def together(self, tallies: Sequence[Tally]) -> Sequence[Tally]:
+        """The tallies, with what each sample has `held` judged beside the others'. A second call changes nothing."""
+        return tallies
 
     def describe_part(self, key: int | str, kept: float, total: float, names: Mapping[int, str]) -> str:
         return f"{class_name(key, names)}: {kept:,.0f} of {total:,.0f} kept"

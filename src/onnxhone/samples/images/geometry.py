@@ -1,13 +1,18 @@
 """The preprocessing steps that change an image's size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from onnxhone.samples.feeds import Frame
 from onnxhone.samples.images.steps import INTERPOLATIONS, Step
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+Point = tuple[int, int]
 
 
 def _box(step: Step) -> tuple[int, int]:
@@ -54,34 +59,46 @@ def _multiple(image: "Image", step: Step) -> "Image":
     return _to(image, step, *(max(round(side / unit), 1) * unit for side in image.size))
 
 
-def _crop(image: "Image", step: Step) -> "Image":
+def _crop(image: "Image", step: Step) -> tuple["Image", Point]:
     width, height = _box(step)
     left, top = (image.width - width) // 2, (image.height - height) // 2
-    return image.crop((left, top, left + width, top + height))
+    return image.crop((left, top, left + width, top + height)), (-left, -top)
 
 
-def _letterbox(image: "Image", step: Step) -> "Image":
+def _pad(image: "Image", step: Step) -> tuple["Image", Point]:
     from PIL.Image import new
 
-    image = _resize_longest(image, step)
     width, height = _box(step)
     if stride := int(step.settings.get("stride", 0)):
         width, height = image.width + (width - image.width) % stride, image.height + (height - image.height) % stride
     canvas = new(image.mode, (width, height), (int(step.settings.get("pad", 114)),) * len(image.getbands()))
     centred = ((canvas.width - image.width) // 2, (canvas.height - image.height) // 2)
-    canvas.paste(image, (0, 0) if "top-left" in step.words else centred)
-    return canvas
+    corner = (0, 0) if "top-left" in step.words else centred
+    canvas.paste(image, corner)
+    return canvas, corner
 
 
-GEOMETRY: dict[str, Callable[["Image", Step], "Image"]] = {
+_SCALING: dict[str, Callable[["Image", Step], "Image"]] = {
     "resize": _resize,
     "resize-shortest": _resize_shortest,
     "resize-longest": _resize_longest,
     "resize-height": _resize_height,
     "multiple": _multiple,
-    "crop": _crop,
-    "letterbox": _letterbox,
+    "letterbox": _resize_longest,
 }
+_MOVING = {"crop": _crop, "letterbox": _pad}
+
+
+def shaped(image: "Image", steps: Sequence[Step]) -> tuple["Image", Frame]:
+    scale, offset = np.ones(2), np.zeros(2)
+    for step in steps:
+        if step.name in _SCALING:
+            before, image = image.size, _SCALING[step.name](image, step)
+            scale, offset = (each * np.divide(image.size, before) for each in (scale, offset))
+        if step.name in _MOVING:
+            image, corner = _MOVING[step.name](image, step)
+            offset += corner
+    return image, Frame(image.size, (float(scale[0]), float(scale[1])), (float(offset[0]), float(offset[1])))
 
 
 def sized(step: Step, height: int | None, width: int | None) -> Step | None:

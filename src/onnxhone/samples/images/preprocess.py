@@ -10,8 +10,8 @@ import numpy as np
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.tensors import Array
 from onnxhone.samples.arrays.stored import StoredArray, keep
-from onnxhone.samples.feeds import Feed
-from onnxhone.samples.images.geometry import GEOMETRY, sized
+from onnxhone.samples.feeds import Feed, Frame
+from onnxhone.samples.images.geometry import shaped, sized
 from onnxhone.samples.images.steps import Size, Step, parse
 from onnxhone.samples.inputs import Input
 from onnxhone.samples.pool import filled
@@ -65,6 +65,7 @@ class Prepared(NamedTuple):
 
     read: Callable[[], Feed]
     picture: Callable[[], Array]  # The first, as a viewer expects it.
+    frames: Sequence[Frame | None]  # Of each image, where it is known.
 
 
 def _geometry(steps: Sequence[Step], layout: Layout, usual: Size | None) -> list[Step]:
@@ -133,11 +134,9 @@ class Preprocessor:
         named = [] if self._colour in ordered or "gray" in ordered else [self._colour]
         self.description = " ".join([*map(_spelt_out, self._geometry), *named, *ordered])
 
-    def _pixels(self, image: "Image", label: str) -> Array:
+    def _pixels(self, image: "Image", label: str) -> tuple[Array, Frame]:
         """The image's bytes, in the input's size, channel order and layout."""
-        image = image.convert("L") if self._colour == "grey" else image
-        for step in self._geometry:
-            image = GEOMETRY[step.name](image, step)
+        image, frame = shaped(image.convert("L") if self._colour == "grey" else image, self._geometry)
         layout = self.layout
         if layout.height not in (None, image.height) or layout.width not in (None, image.width):
             raise OnnxhoneError(
@@ -147,7 +146,7 @@ class Preprocessor:
             )
         array = np.atleast_3d(np.asarray(image.convert("RGB" if layout.channels == 3 else "L")))
         array = array[..., ::-1] if self._colour == "bgr" else array
-        return array if layout.channels_last else array.transpose(2, 0, 1)
+        return array if layout.channels_last else array.transpose(2, 0, 1), frame
 
     def _picture(self, pixels: Array) -> Array:
         """One image's pixels as a viewer expects them."""
@@ -173,14 +172,14 @@ class Preprocessor:
         return feed
 
     def prepare(self, images: "Mapping[str, Image]") -> Prepared:
-        arrays = [self._pixels(image, label) for label, image in images.items()]
+        arrays, frames = zip(*(self._pixels(image, label) for label, image in images.items()), strict=True)
         if len({array.shape for array in arrays}) > 1:
             raise OnnxhoneError(
                 f"the model takes batches of {self.layout.batch}, but the images differ in size",
                 "add a step such as resize=640 to --preprocess",
             )
         pixels = keep(np.stack(filled(arrays, self.layout.batch)))  # A quarter of the floats' size.
-        return Prepared(partial(self._feed, pixels), lambda: self._picture(pixels.rows(slice(1))[0]))
+        return Prepared(partial(self._feed, pixels), lambda: self._picture(pixels.rows(slice(1))[0]), frames)
 
 
 def _spelt_out(step: Step) -> str:

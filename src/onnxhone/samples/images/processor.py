@@ -10,7 +10,7 @@ from onnxhone.errors import OnnxhoneError
 from onnxhone.model.tensors import Array
 from onnxhone.samples.arrays.stored import keep_feed, keep_pixels
 from onnxhone.samples.feeder import Feeder
-from onnxhone.samples.feeds import Feed
+from onnxhone.samples.feeds import Feed, Frame
 from onnxhone.samples.images.preprocess import Layout, Prepared
 from onnxhone.samples.pool import filled
 from onnxhone.samples.processors import Files, Processor, settings_in
@@ -129,4 +129,16 @@ class ImageProcessor:
             raise self._misfit("leaves the images of a batch in different sizes")
         pixels = keep_pixels(arrays[_PIXELS])
         read = partial(self._feed, pixels, keep_feed(self._side_inputs(arrays)))
-        return Prepared(read, lambda: self._picture(pixels()[0]))
+        return Prepared(
+            read,
+            lambda: self._picture(pixels()[0]),
+            [self._frame(arrays, *each) for each in enumerate(images.values())],
+        )
+
+    def _frame(self, arrays: Feed, row: int, image: "Image") -> Frame | None:
+        """Boxes are relative to the picture without its padding, which lies to the right and below."""
+        if self._processor.facts["do_center_crop"] or (self._processor.facts["do_pad"] and "pixel_mask" not in arrays):
+            return None
+        real = arrays["pixel_mask"][row] if "pixel_mask" in arrays else np.ones(arrays[_PIXELS].shape[2:])
+        width, height = int(real[0].sum()), int(real[:, 0].sum())
+        return Frame((width, height), (width / image.width, height / image.height))

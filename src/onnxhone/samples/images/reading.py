@@ -13,7 +13,7 @@ from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io import hub
 from onnxhone.progress import say
 from onnxhone.samples.feeder import Feeder
-from onnxhone.samples.feeds import Sample
+from onnxhone.samples.feeds import Origin, Sample
 from onnxhone.samples.images.preprocess import Layout, Prepared, Preprocessor, unknown_normalization
 from onnxhone.samples.images.processor import ImageProcessor
 from onnxhone.samples.images.ultralytics import exported_size, recorded_chain
@@ -97,16 +97,17 @@ def _picture(prepared: Prepared) -> bytes:
     return buffer.getvalue()
 
 
-def _sample(files: Sequence[Path], preparer: Preparer) -> Sample | None:
+def image_sample(files: Sequence[Path], preparer: Preparer) -> Sample | None:
     if not (images := {str(file): image for file in files if (image := _readable(file))}):
         return None
     prepared = preparer.prepare(images)
     label = next(iter(images)) + (f" and {len(images) - 1} more" if len(images) > 1 else "")
-    return Sample(label, prepared.read, partial(_picture, prepared))
+    origins = [Origin(Path(name), frame=frame) for name, frame in zip(images, prepared.frames, strict=True)]
+    return Sample(label, prepared.read, partial(_picture, prepared), origins=origins)
 
 
 def read_images(files: Sequence[Path], preparer: Preparer) -> Pool:
     return Pool(
-        [partial(_sample, batch, preparer) for batch in batches(files, preparer.layout.batch)],
+        [partial(image_sample, batch, preparer) for batch in batches(files, preparer.layout.batch)],
         f"{count(len(files), 'image')} ({preparer.description})",
     )

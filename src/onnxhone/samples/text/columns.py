@@ -1,6 +1,7 @@
 """Which of a table's columns hold the text, or the pair of texts."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import product
 
 from onnxhone.errors import OnnxhoneError
@@ -17,7 +18,15 @@ _PAIRS = (
 _SINGLES = ("text", "sentence", "prompt", "query", "question", "caption", "content", "review", "document")
 _USUAL = (*_PAIRS, *((name,) for name in _SINGLES))
 
-Choice = str | Sequence[str] | None
+
+@dataclass(frozen=True)
+class AnyOf:
+    """One column, under the first of these names that a table has."""
+
+    names: Sequence[str]
+
+
+Choice = str | Sequence[str] | AnyOf | None
 
 
 def _key(name: str) -> str:
@@ -29,6 +38,8 @@ def is_usual(name: str) -> bool:
 
 
 def chosen_names(choice: Choice) -> list[str]:
+    if isinstance(choice, AnyOf):
+        return []
     parts = choice.split(",") if isinstance(choice, str) else choice or ()
     return [name for part in parts if (name := str(part).strip())]
 
@@ -39,7 +50,8 @@ def find_columns(names: Sequence[str], choice: Choice) -> tuple[int, ...] | None
     if isinstance(choice, str) and choice in names and len(names) > 1:
         return (names.index(choice),)
     keys = [_key(name) for name in names]
-    for wanted in [chosen] if (chosen := chosen_names(choice)) else _USUAL:
+    usual = [(name,) for name in choice.names] if isinstance(choice, AnyOf) else _USUAL
+    for wanted in [chosen] if (chosen := chosen_names(choice)) else usual:
         if all(_key(name) in keys for name in wanted):
             return pair_at_most([names.index(name) if name in names else keys.index(_key(name)) for name in wanted])
     return None

@@ -1,8 +1,9 @@
 """Samples from texts and pairs of texts: token ids, and the inputs that go with them."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +13,17 @@ from onnxhone.model.io import hub
 from onnxhone.progress import say
 from onnxhone.samples.arrays.stored import keep_feed
 from onnxhone.samples.feeder import Feeder
-from onnxhone.samples.feeds import Feed, Sample
+from onnxhone.samples.feeds import Feed, Origin, Sample
 from onnxhone.samples.inputs import TOKEN_ROLES, Input
 from onnxhone.samples.pool import Pool, batches, count, filled, reservoir
 from onnxhone.samples.text.columns import Choice
+from onnxhone.samples.text.queries import draw_queries
 from onnxhone.samples.text.tables import Texts, texts_in
 from onnxhone.samples.text.tokenizer import Tokenizer
 
 _ZEROS = ("past", "cache_switch")
+
+Row = tuple[Origin, Texts]
 
 
 def text_input(feeder: Feeder) -> Input | None:
@@ -60,7 +64,7 @@ class Encoder:
                 feed[spec.name] = array[0] if spec.rank == 1 else array
         return feed | {spec.name: self._feeder.zeros(spec, feed) for spec in self._feeder.wanted if spec.role in _ZEROS}
 
-    def _strings(self, rows: Sequence[tuple[str, Texts]]) -> Feed:
+    def _strings(self, rows: Sequence[Row]) -> Feed:
         for label, texts in rows:
             if len(texts) > 1:
                 raise OnnxhoneError(
@@ -71,23 +75,47 @@ class Encoder:
         shape = (self.batch, *[1] * (self._spec.rank or 1))[: self._spec.rank if self._spec.dims is not None else 1]
         return {self._spec.name: strings.reshape(shape)}
 
-    def sample(self, rows: Sequence[tuple[str, Texts]]) -> Sample | None:
-        label = rows[0][0]
+    def _quote(self, texts: Texts, label: str, first: int, last: int) -> str:
+        assert self._tokenizer is not None
+        offsets = self._tokenizer.offsets(texts, label)
+        return texts[1][offsets[first][0] : offsets[last][1]]
+
+    def sample(self, rows: Sequence[Row], is_query: bool = False) -> Sample | None:
+        label, batch = str(rows[0][0]), max(self.batch, len(rows))
         if self._tokenizer is None:
-            return Sample(label, keep_feed(self._strings(rows)))
-        encodings = [self._tokenizer.encode(texts, where) for where, texts in rows]
-        if not (encodings := [encoding for encoding in encodings if encoding.ids]):
+            return Sample(label, keep_feed(self._strings(rows)), origins=[origin for origin, _ in rows])
+        encoded = [(origin, texts, self._tokenizer.encode(texts, str(origin))) for origin, texts in rows]
+        if not (encodings := [encoding for *_, encoding in encoded if encoding.ids]):
             say(f"skipped {label}: it has no tokens")
             return None
-        return Sample(label, keep_feed(self._feed(self._tokenizer.padded(filled(encodings, self.batch)))))
+        origins = [
+            origin._replace(quote=partial(self._quote, texts, label) if len(texts) == 2 else None)
+            for origin, texts, encoding in encoded
+            if encoding.ids
+        ]
+        read = keep_feed(self._feed(self._tokenizer.padded(filled(encodings, batch))))
+        return Sample(label, read, origins=origins, query=rows[0][1][0] if is_query else None)
 
 
-def read_texts(files: Sequence[Path], columns: Choice, encoder: Encoder, limit: int, rng: random.Random | None) -> Pool:
+def read_texts(
+    files: Sequence[Path], columns: Choice, encoder: Encoder, limit: int, rng: random.Random | None, ranks: bool = False
+) -> Pool:
+    """`ranks` says that the model gives a text one score, so that pairs are a query and a candidate."""
     announced: set[str] = set()
-    rows = (row for file in files for row in texts_in(file, columns, announced))
-    drawn, total = reservoir(rows, limit * encoder.batch, rng, lambda _, row: row)
+    rows: Iterator[Row] = (row for file in files for row in texts_in(file, columns, announced))
+    top = list(islice(rows, 1))
+    rows, batch = chain(top, rows), encoder.batch
+    if is_query := bool(ranks and rng and top and len(top[0][1]) == 2):
+        assert rng is not None
+        groups, total = draw_queries(rows, limit * batch, rng)
+    else:
+        drawn, total = reservoir(rows, limit * batch, rng, lambda _, row: row)
+        groups = [drawn]
     origin = files[0].name if len(files) == 1 else count(len(files), "file")
-    noun = "text pair" if drawn and all(len(texts) == 2 for _, texts in drawn) else "text"
+    noun = "text pair" if top and all(len(texts) == 2 for group in groups for _, texts in group) else "text"
+    split = [batches(group, batch) for group in groups]
     return Pool(
-        [partial(encoder.sample, batch) for batch in batches(drawn, encoder.batch)], f"{count(total, noun)} in {origin}"
+        [partial(encoder.sample, rows, is_query) for group in split for rows in group],
+        f"{count(total, noun)} in {origin}",
+        list(map(len, split)) if is_query and len(groups) > 1 else (),
     )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.progress import say
+from onnxhone.samples.feeds import Origin
 from onnxhone.samples.pool import some
 from onnxhone.samples.text.columns import Choice, chosen_names, find_columns, is_usual, pair_at_most
 
@@ -21,10 +22,25 @@ Row = tuple[int, list[str]]  # A line's number and its cells.
 Texts = tuple[str, ...]  # One text, or a pair.
 
 
+class NoColumn(OnnxhoneError):
+    """The file can be read, but lacks the column that was sought."""
+
+
 class Text(NamedTuple):
     line: int
     texts: Texts
     columns: str = ""  # Which were read, in words.
+    names: Sequence[str] = ()  # Of all the columns, if they have any.
+    cells: Sequence[Any] = ()
+
+    def place(self, column: Choice) -> int | None:
+        """Of a column that is given by its name, or by its number from 1."""
+        if found := find_columns(self.names, column):
+            return found[0]
+        return next((n - 1 for n in _numbers(column) if 0 < n <= max(len(self.cells), len(self.names))), None)
+
+    def cell(self, place: int) -> Any:
+        return self.cells[place] if place < len(self.cells) else ""
 
 
 class Dialect(NamedTuple):
@@ -58,7 +74,7 @@ def _quoted(names: Sequence[str]) -> str:
 def _no_column(where: str, choice: Choice, names: Sequence[str], hint: str) -> OnnxhoneError:
     missing = [name for name in chosen_names(choice) if find_columns(names, name) is None]
     cause = f"has no column {_quoted(missing)}" if missing else "does not say which column is the text"
-    return OnnxhoneError(f"{where} {cause}; it has {_quoted(names)}", hint)
+    return NoColumn(f"{where} {cause}; it has {_quoted(names)}", hint)
 
 
 def _in_words(names: Sequence[str], places: Sequence[int]) -> str:
@@ -135,7 +151,7 @@ def _columns(path: Path, dialect: Dialect, choice: Choice) -> Iterator[Text]:
                 f"{path}, line {line}: {len(cells)} cells in a table of {width} column(s)",
                 f"put a text that contains {dialect.delimiter!r} in double quotes",
             )
-        yield Text(line, _cells(cells, places), words)
+        yield Text(line, _cells(cells, places), words, header or (), cells)
 
 
 def _table(path: Path, choice: Choice) -> Iterator[Text]:
@@ -166,9 +182,10 @@ def _records(path: Path, choice: Choice) -> Iterator[Text]:
             record = json.loads(line)
         except ValueError as error:
             raise OnnxhoneError(f"{where} is not JSON: {error}", "write one whole JSON object on each line") from None
-        values = record if isinstance(record, list) and len(record) == 2 else [record]
+        values = cells = record if isinstance(record, list) and len(record) == 2 else [record]
+        names: list[str] = []
         if isinstance(record, dict):
-            names = list(record)
+            names, cells = list(record), list(record.values())
             if (places := find_columns(names, choice)) is None:
                 raise _no_column(where, choice, names, "name it with --text-column")
             choice = [names[place] for place in places]  # Every later line must use the same.
@@ -176,22 +193,24 @@ def _records(path: Path, choice: Choice) -> Iterator[Text]:
         for value in values:
             if not isinstance(value, str | None):
                 raise OnnxhoneError(f"{where} holds {json.dumps(value)[:40]}, not a text", "check --text-column")
-        yield Text(number, tuple(value or "" for value in values), words)
+        yield Text(number, tuple(value or "" for value in values), words, names, cells)
 
 
-def texts_in(path: Path, choice: Choice, announced: set[str]) -> Iterator[tuple[str, Texts]]:
-    """Each text or pair that is not blank, after a label that says where it is. Columns are announced once."""
-    suffix, blank, line = path.suffix.lower(), [], 0
-    if suffix == ".txt":
-        entries: Iterator[Text] = (Text(n, (line,)) for n, line in enumerate(_lines(path), 1) if line.strip())
-    else:
-        entries = _table(path, choice) if suffix in _DIALECTS else _records(path, choice)
-    for line, texts, columns in entries:
+def rows_in(path: Path, choice: Choice) -> Iterator[Text]:
+    if (suffix := path.suffix.lower()) == ".txt":
+        return (Text(number, (line,)) for number, line in enumerate(_lines(path), 1) if line.strip())
+    return _table(path, choice) if suffix in _DIALECTS else _records(path, choice)
+
+
+def texts_in(path: Path, choice: Choice, announced: set[str]) -> Iterator[tuple[Origin, Texts]]:
+    """Each text or pair that is not blank, after where it is. Columns are announced once."""
+    blank, line = [], 0
+    for line, texts, columns, *_ in rows_in(path, choice):
         if columns and columns not in announced:
             announced.add(columns)
             say(f"{path}: reading {columns}")
         if all(texts := tuple(text.strip() for text in texts)):
-            yield f"{path}:{line}", texts
+            yield Origin(path, line), texts
         else:
             blank.append(str(line))
     if blank or not line:

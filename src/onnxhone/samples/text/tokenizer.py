@@ -32,6 +32,9 @@ _COUNT_FROM_PADDING = {
     *("mpnet", "longformer", "luke", "esm", "lilt", "layoutlmv3", "markuplm", "bridgetower"),
     *("altclip", "altclip_text_model", "clap", "clap_text_model"),
 }
+# These take a text's vector from the last position, and were trained on texts padded to one length, without a mask.
+_READ_PADDING = {"siglip", "siglip_text_model", "siglip2", "siglip2_text_model"}
+_SIGLIP_LENGTH = 64
 
 
 class Encoding(NamedTuple):
@@ -73,6 +76,11 @@ class Tokenizer:
             raise OnnxhoneError(f"text needs a tokenizer, and there is no {TOKENIZER} beside the model", _HINT)
         stored = settings_in(files[TOKENIZER]) if TOKENIZER in files else {}
         self._processor = processor = Processor("text", files, _HINT)
+        config = settings_in(found) if (found := (companions(model, [MODEL_CONFIG]) or files).get(MODEL_CONFIG)) else {}
+        family = config.get("model_type")
+        self._reads_padding = family in _READ_PADDING
+        if self._reads_padding:
+            length = length or (config.get("text_config") or config).get("max_position_embeddings", _SIGLIP_LENGTH)
         # transformers pads and cuts only when told to, so what tokenizer.json asks of every call is passed on.
         padding, truncation = stored.get("padding") or {}, stored.get("truncation") or {}
         fixed = padding["strategy"].get("Fixed") if isinstance(padding.get("strategy"), dict) else None
@@ -86,8 +94,6 @@ class Tokenizer:
         self._pad_id = next(found for found in ids if found is not None)
         self._first_position = 0
         if "positions" in roles:
-            config = (companions(model, [MODEL_CONFIG]) or files).get(MODEL_CONFIG)
-            family = settings_in(config).get("model_type") if config else None
             is_like_roberta = (start, self._pad_id) == (0, 1) and "past" not in roles  # Its vocabulary begins so.
             if family in _COUNT_FROM_PADDING if family else is_like_roberta:
                 self._first_position = self._pad_id + 1
@@ -104,6 +110,10 @@ class Tokenizer:
     def encode(self, texts: Sequence[str], label: str) -> Encoding:
         return Encoding(*self._processor.ask("tokenize", f"tokenize {label}", tuple(texts), self._longest))
 
+    def offsets(self, texts: Sequence[str], label: str) -> list[tuple[int, int]]:
+        """Each token's place in its text."""
+        return list(self._processor.ask("offsets", f"find the tokens of {label}", tuple(texts), self._longest))
+
     def padded(self, encodings: Sequence[Encoding]) -> Feed:
         """One batch, with an array for each of the roles in TOKEN_ROLES."""
         length = max(self._shortest, *(len(encoding.ids) for encoding in encodings))
@@ -112,6 +122,7 @@ class Tokenizer:
         for row, encoding in enumerate(encodings):
             real = slice(-len(encoding.ids), None) if self._pads_left else slice(len(encoding.ids))
             ids[row, real], types[row, real], mask[row, real] = encoding.ids, encoding.types, 1
+        mask |= self._reads_padding
         places = np.broadcast_to(np.arange(shape[1]), shape)
         if self._first_position:
             positions = mask.cumsum(1) * mask + self._pad_id

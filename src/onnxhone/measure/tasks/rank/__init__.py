@@ -1,0 +1,1 @@
+"""Scores that put candidates in order."""
