@@ -46,7 +46,7 @@ def _describe(processor: Any) -> dict[str, Any]:
         if size := getattr(processor, name, None):
             facts[name] = size if isinstance(size, int | list | tuple) else dict(size)
     for name in (
-        *("model_input_names", "sampling_rate", "n_samples", "do_center_crop", "do_pad"),
+        *("model_input_names", "sampling_rate", "n_samples", "do_center_crop", "do_pad", "chat_template"),
         *("model_max_length", "padding_side", "pad_token_id", "pad_to_multiple_of"),
     ):
         facts[name] = getattr(processor, name, None)
@@ -65,6 +65,11 @@ def _tokenize(tokenizer: Any, texts: tuple[str, ...], longest: int) -> tuple[lis
 
 def _offsets(tokenizer: Any, texts: tuple[str, ...], longest: int) -> list[tuple[int, int]]:
     return list(tokenizer(*texts, truncation=True, max_length=longest, return_offsets_mapping=True)["offset_mapping"])
+
+
+def _chat(tokenizer: Any, text: str) -> list[int]:
+    turn = [{"role": "user", "content": text}]
+    return list(tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"])
 
 
 def _arrays(features: Any) -> dict[str, Any]:
@@ -96,6 +101,8 @@ _ACTIONS: dict[str, Callable[..., Any]] = {
     "token_ids": _token_ids,
     "tokenize": _tokenize,
     "offsets": _offsets,
+    "chat": _chat,
+    "decode": lambda tokenizer, ids: tokenizer.decode(ids, skip_special_tokens=True),
     "process": _process,
     "extract": _extract,
 }

@@ -48,7 +48,8 @@ def _files_near(location: hub.Location | None, whole: Files) -> Files:
     if not files:
         return {}
     return files | companions(
-        location, ["special_tokens_map.json", MODEL_CONFIG, *(() if whole else _VOCABULARY_PARTS)]
+        location,
+        ["special_tokens_map.json", "chat_template.jinja", MODEL_CONFIG, *(() if whole else _VOCABULARY_PARTS)],
     )
 
 
