@@ -112,6 +112,8 @@ class Options(PlanOptions):
         None, kinds.SHAPES, "fix the inputs' shapes; -1 makes an axis dynamic, and 0 keeps it", "NAME:1,3,H,W",
         action="extend")
     opset: int | None = _file(None, kinds.WHOLE, "write this opset, and use only what it allows", "N")
+    skip_padding: bool = _file(
+        False, kinds.SWITCH, "the caller reads no output at a masked position, so leave zeros there and save the work")
     save_as_external_data: bool = _file(
         False, kinds.SWITCH, "put the weights in a data file, as happens anyway past 2 GB", per_variant=True)
 

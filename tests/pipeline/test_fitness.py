@@ -99,6 +99,6 @@ def test_no_variant_is_larger_than_its_original(variant, width, body, constants,
 
 
 def test_a_data_files_padding_does_not_count_against_a_variant(monkeypatch):
-    monkeypatch.setattr("onnxhone.pipeline.job.Job._unsimplified", None)
+    monkeypatch.setattr("onnxhone.pipeline.maker.Maker._unsimplified", None)
     result = onnxhone.convert("model.onnx", "a.onnx", "slim", save_as_external_data=True)
     assert result.verdict == "pass" and 1 < result.size < 1.01

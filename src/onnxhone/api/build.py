@@ -12,7 +12,6 @@ from onnxhone.model.io.load import Source
 from onnxhone.model.io.save import check_writable
 from onnxhone.options import Data, FilePath, Options
 from onnxhone.pipeline.job import Job
-from onnxhone.pipeline.outputs.claims import Claim, owner_name
 from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.pipeline.results import BuildResult
 from onnxhone.precision.variants import DEFAULT_VARIANTS, find_variants
@@ -30,16 +29,16 @@ def build_model(
         raise OnnxhoneError("build always checks its variants", "use convert to skip the check")
     check_writable(folder)
     job = Job(model, chosen)
-    stem, shelf, owner = job.subject.stem, Shelf(folder), owner_name(model, job.subject.as_loaded, folder)
-    outputs = [(variant, folder / f"{stem}.{variant.name}.onnx") for variant in wanted]
-    claim = Claim(folder, stem, owner)
+    shelf, claim = Shelf(folder), job.outlet.claim(folder, job.subject.as_loaded)
+    outputs = [(variant, job.outlet.path_in(folder, variant)) for variant in wanted]
     with claim.held():
         claim.refuse_if_taken()
         for variant, path in outputs:
             job.refuse_impossible(variant, path)
         claim.shelve_earlier(shelf, is_judged=bool(job.subject.dataset.held_out))
-        result = replace(job.summary([job.make(variant, path, shelf) for variant, path in outputs]), source=owner)
-        write_reports(result, folder / stem)
+        made = [job.make(variant, path, shelf) for variant, path in outputs]
+        result = replace(job.summary(made), source=claim.owner)
+        write_reports(result, folder / job.outlet.stem)
     return result
 
 

@@ -83,6 +83,10 @@ class Judged:
     def ok(self) -> bool:
         return self.verdict != "fail"
 
+    @property
+    def is_verified(self) -> bool:
+        return self.verdict in ("pass", "provisional")
+
 
 @dataclass(frozen=True)
 class VariantResult(Judged):

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -63,10 +62,6 @@ class Subject:
     @property
     def name(self) -> str:
         return "the model" if self.location is None else str(self.location)
-
-    @property
-    def stem(self) -> str:
-        return "model" if self.location is None else Path(self.location).stem
 
     @cached_property
     def passes_checker(self) -> bool:

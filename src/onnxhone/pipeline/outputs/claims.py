@@ -46,14 +46,14 @@ def owner_name(source: Source, model: ir.Model, folder: Path) -> str:
 
 class Claim:
     def __init__(self, folder: Path, stem: str, owner: str) -> None:
-        self._folder, self._stem, self._owner = folder, stem, owner
+        self._folder, self._stem, self.owner = folder, stem, owner
 
     def _located(self, owner: str) -> str:
         is_path = not (hub.is_on_hub(owner) or owner.startswith(IN_MEMORY))
         return os.path.normpath(self._folder.resolve() / owner) if is_path else owner
 
     def _is_mine(self, owner: str) -> bool:
-        return owner == self._owner or is_same_file(self._located(owner), self._located(self._owner))
+        return owner == self.owner or is_same_file(self._located(owner), self._located(self.owner))
 
     def _taken(self, owner: str, how: str) -> OnnxhoneError:
         return OnnxhoneError(
@@ -74,7 +74,7 @@ class Claim:
             self._folder.mkdir(parents=True, exist_ok=True)
             workspace = Workspace(self._folder)
             mark = workspace.path / f"{self._stem.casefold()}.owner"
-            mark.write_bytes(os.fsencode(self._owner))
+            mark.write_bytes(os.fsencode(self.owner))
             if (rival := self._rival(mark)) is None:
                 return workspace
             workspace.close()  # Two that start together both step back, and one then comes first.
@@ -110,14 +110,14 @@ class Claim:
 
     def refuse_if_taken(self) -> None:
         """By a model that is still there, and may be built again into another folder."""
-        owner, _ = self._earlier() or (self._owner, False)
+        owner, _ = self._earlier() or (self.owner, False)
         is_there = hub.is_on_hub(owner) or Path(self._located(owner)).is_file()
         if is_there and self._variants() and not self._is_mine(owner):
             raise self._taken(owner, "are the variants of")
 
     def shelve_earlier(self, shelf: Shelf, is_judged: bool) -> None:
         """Move the files of a model that is gone, and keep reports on samples that this build lacks."""
-        owner, was_judged = self._earlier() or (self._owner, False)
+        owner, was_judged = self._earlier() or (self.owner, False)
         is_foreign = not self._is_mine(owner)
         for variant in self._variants() if is_foreign else ():
             for file in (variant, variant.with_suffix(".plan.json")):
