@@ -1,5 +1,7 @@
 """The kinds of value that options take."""
 
+import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -48,6 +50,12 @@ def _is_constant(value: Any) -> bool:
     return isinstance(value, str | int | float) or is_list(value, _is_constant)
 
 
+def is_label_file(labels: Any) -> bool:
+    """Whether --labels gives a path, and not a column. Its spelling decides, so that no stray file can."""
+    is_spelt = re.search(r"[/\\]|\.(json|jsonl|ndjson|csv|tsv|txt)$", str(labels), re.IGNORECASE)
+    return isinstance(labels, os.PathLike) or bool(is_spelt)
+
+
 TEXT = Kind("a string", is_text)
 TEXTS = Kind("a string or a list of strings", _is_texts)
 PATH = Kind("a path", is_text, names_files=True)
@@ -60,4 +68,5 @@ SHAPES = Kind(
     'shapes, such as { x = [1, 3, 224, 224] } or "x:1,3,224,224"',
     lambda value: _is_texts(value) or is_table(value, lambda shape: is_text(shape) or is_list(shape, is_whole)),
 )
+LABELS = Kind('"folders", the name or number of a column, or a path', lambda value: is_text(value) or is_whole(value))
 CONSTANTS = Kind("a table, such as { sr = 16000 }", lambda value: _is_texts(value) or is_table(value, _is_constant))

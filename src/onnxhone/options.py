@@ -89,6 +89,9 @@ class Options(PlanOptions):
     tokenizer: FilePath | None = _samples(None, kinds.PATH, "for text, if none comes with the model", "PATH")
     text_column: str | Sequence[str] | None = _samples(
         None, kinds.TEXTS, "the column of a table that holds the text, or two for pairs", "NAME[,NAME]")
+    labels: FilePath | int | None = _samples(
+        None, kinds.LABELS, "the true answers: class folders, a column of the table, COCO JSON or a table by file name",
+        "folders|COLUMN|PATH")
     input_values: Mapping[str, Any] | Sequence[str] = _samples(
         (), kinds.CONSTANTS, "constant side inputs", "NAME=VALUE", action="extend")
     state: Mapping[str, str] | Sequence[str] = _samples(

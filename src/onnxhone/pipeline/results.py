@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from onnxhone.measure.metrics.paired import Labelled
 from onnxhone.measure.tally import Agreement
 from onnxhone.precision.plan import Plan
 
@@ -47,6 +48,7 @@ class Measurement:
     notes: Sequence[str] = ()  # What the figures leave out.
     timing_noise: float = 0.0  # By what share the speed-up moved while it was measured.
     accepted_at: float | None = None  # If it failed on its agreement alone, a limit at which it would not.
+    labelled: Labelled | None = None
 
 
 class Judged:
@@ -64,6 +66,12 @@ class Judged:
     @property
     def speedup(self) -> float | None:
         return self.measurements[0].speedup if self.measurements else None
+
+    @property
+    def labelled(self) -> Labelled | None:
+        """On the target where the variant does worst."""
+        found = [each.labelled for each in self.measurements if each.labelled]
+        return max(found, key=lambda each: each.drop, default=None)
 
     @property
     def timing_noise(self) -> float:

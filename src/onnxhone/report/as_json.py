@@ -14,14 +14,15 @@ def _output_dict(output: OutputResult) -> dict[str, Any]:
 
 
 def measurement_dict(found: Measurement) -> dict[str, Any]:
-    return picked(found, "target runtime verdict reason agreement speedup milliseconds timing_noise") | {
+    return picked(found, "target runtime verdict reason agreement labelled speedup milliseconds timing_noise") | {
         "outputs": list(map(_output_dict, found.outputs)),
         "worst_samples": [picked(sample, "label agreement") for sample in found.worst_samples],
     }
 
 
 def _variant_dict(variant: VariantResult) -> dict[str, Any]:
-    return picked(variant, "variant path verdict reason size_bytes size speedup agreement integer_layers notes") | {
+    head = "variant path verdict reason size_bytes size speedup agreement labelled integer_layers notes"
+    return picked(variant, head) | {
         "measurements": list(map(measurement_dict, variant.measurements)),
         "plan_path": variant.plan_path,
         "layers": variant.plan and variant.plan.to_dict()["layers"],

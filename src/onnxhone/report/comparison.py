@@ -38,7 +38,7 @@ def _layers(found: LayerErrors) -> Iterator[str]:
 
 def _details(found: Comparison) -> Iterator[str]:
     heading = f"{found.model}: {found.verdict}"
-    yield printable("\n  ".join([heading, *filter(None, (found.reason, *found.notes))]))
+    yield printable("\n  ".join([heading, *filter(None, (found.reason, str(found.labelled or ""), *found.notes))]))
     if outputs := found.measurements[0].outputs if found.measurements else ():
         rows = [[output.outputs, output.task, agreement_text(output.agreement)] for output in outputs]
         yield table(["output", "judged as", "agreement"], rows)
@@ -68,7 +68,7 @@ def _layers_dict(found: LayerErrors) -> dict[str, Any]:
 
 
 def _comparison_dict(found: Comparison) -> dict[str, Any]:
-    return picked(found, "model verdict reason faults size_bytes size speedup agreement notes errors") | {
+    return picked(found, "model verdict reason faults size_bytes size speedup agreement labelled notes errors") | {
         "measurements": list(map(measurement_dict, found.measurements)),
         "layers": found.layers and _layers_dict(found.layers),
     }

@@ -48,6 +48,8 @@ def _layer_lines(variant: VariantResult) -> Iterator[str]:
 def _remarks(variant: VariantResult, command: str) -> Iterator[str]:
     if variant.reason:
         yield f"{variant.verdict}: {variant.reason}"
+    if variant.labelled:
+        yield str(variant.labelled)
     yield from variant.notes
     yield from _layer_lines(variant)
     if variant.accepting_flags:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from onnxhone.arguments import PATH, PATHS, TEXT, WHOLE, Kind, is_list, is_table, is_text, is_whole
+from onnxhone.arguments import PATH, PATHS, TEXT, WHOLE, Kind, is_label_file, is_list, is_table, is_text, is_whole
 from onnxhone.errors import OnnxhoneError, unknown_name
 from onnxhone.model.io.hub import is_on_hub
 from onnxhone.options import DECLARED
@@ -103,6 +103,8 @@ def located(table: Table, folder: Path, fill: Callable[[str], str] = str) -> Tab
         return text if is_on_hub(text) else folder / os.path.expanduser(text)  # noqa: PTH111  It never raises.
 
     found = {key: locate(value) if key in MODEL and MODEL[key].names_files else value for key, value in table.items()}
+    if is_label_file(table.get("labels")):
+        found["labels"] = locate(table["labels"])
     if constants := table.get("input_values"):
         if not isinstance(constants, dict):
             from onnxhone.samples.feeder import assignments

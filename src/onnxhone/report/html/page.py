@@ -140,6 +140,7 @@ def _measurement(found: Measurement, alone: bool) -> Content:
     return [
         tag("p", None if alone else [_badge(found.verdict), " "], f"Target {found.target}, on {found.runtime}{timing}"),
         table(("Output", "Judged as", "Agreement"), rows, ["Agreement"]) if rows else None,
+        tag("p", _sentence(f"against the labels, {found.labelled}")) if found.labelled else None,
         (tag("p", f"Lost in {each.outputs}: {some(each.lost, _PARTS_NAMED)}.") for each in found.outputs if each.lost),
         map(aside, unseen_lines([found])),
     ]
