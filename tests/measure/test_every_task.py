@@ -89,7 +89,19 @@ def features(rng):
     return rng.normal(0, 1, (SAMPLES, 200)) * np.r_[np.ones(199), 0.01], dead([199], 0)
 
 
+def candidates(rng):
+    """The queries lie far apart, so the order within each is a small part of the scores."""
+    return rng.normal(0, 30, (SAMPLES, 1)) + rng.normal(0, 3, (SAMPLES, 10)), dead([4], -99)
+
+
+def spans(rng):
+    starts = rng.integers(0, 40, SAMPLES)
+    return np.stack([one_hot(rng, starts, 50), one_hot(rng, starts + 3, 50)], -1), dead([1], 0)
+
+
 KINDS = {
+    candidates: "rank",
+    spans: "span",
     classes: "classify",
     tags: "classify",
     labels: "multilabel",

@@ -12,19 +12,20 @@ from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError, unknown_name
 from onnxhone.measure.hints import Hints
 from onnxhone.measure.tally import ALL_LOST, NOTHING, Tally
-from onnxhone.measure.tasks import SINGLE_OUTPUT, TASKS
+from onnxhone.measure.tasks import SINGLE_OUTPUT, TASKS, rank
 from onnxhone.measure.tasks.classify import Classify
 from onnxhone.measure.tasks.custom import Custom
 from onnxhone.measure.tasks.detect import find_detector
 from onnxhone.measure.tasks.labels import Labels, Pick
 from onnxhone.measure.tasks.meanings import hidden_meanings
 from onnxhone.measure.tasks.outputs import Output
-from onnxhone.measure.tasks.reading import Example, ReadFeed, Reading
+from onnxhone.measure.tasks.reading import Example, Joint, ReadFeed, Reading
 from onnxhone.measure.tasks.tensor import Tensor, concatenated_parts
 from onnxhone.model.graph import name_of, required_inputs
 from onnxhone.model.tensors import Array
 from onnxhone.options import TaskChoice
 from onnxhone.samples.inputs import inputs_of
+from onnxhone.samples.text.pairs import pairs_in
 
 Arrays = Sequence[Array]
 Examples = Sequence[Example[Arrays]]
@@ -107,20 +108,37 @@ def find_roles(
     answers = [example.answer for example in examples]
     reads_text = all(value.dtype and not value.dtype.is_floating_point() for value in required_inputs(model))
     reads_text = reads_text and not any(value.shape and len(value.shape) > 3 for value in required_inputs(model))
-    outputs = [Output(value, [answer[index] for answer in answers], reads_text) for index, value in enumerate(values)]
+    pairs = [pair for example in examples for pair in pairs_in(example.feed())] if reads_text else []
+    has_queries = any(example.query is not None for example in examples)
+    reads_pairs = has_queries or (bool(pairs) and all(pair.has_two for pair in pairs))
+    outputs = [
+        Output(value, [answer[index] for answer in answers], reads_text, reads_pairs, has_queries, hints)
+        for index, value in enumerate(values)
+    ]
     said = [chosen.get(index) or hints.task_of(output.name) for index, output in enumerate(outputs)]
     free = {index: output for index, output in enumerate(outputs) if said[index] in (None, "detect")}
-    roles = []
+    joints: list[Joint] = []
     with np.errstate(all="ignore"):
         if detector := find_detector(free, answers, "detect" in said, "detect" in chosen.values()):
-            roles.append(Role(", ".join(outputs[i].name for i in detector.outputs), tuple(detector.outputs), detector))
+            joints.append(Joint(tuple(detector.outputs), detector, is_sure=True))
+        for name, each in SINGLE_OUTPUT.items():
+            taken = {index for joint in joints for index in joint.outputs}
+            free = {at: output for at, output in enumerate(outputs) if said[at] in (None, name) and at not in taken}
+            if joint := each.joint(free, name in said):
+                joints.append(joint)
+                # A task that is named for every output is this one's, and the rest are read as they would be.
+                said = [None if task == name else task for task in said]
+                chosen = {index: task for index, task in chosen.items() if task != name}
+        roles = [Role(", ".join(outputs[i].name for i in each.outputs), each.outputs, each.reading) for each in joints]
         for index, output in enumerate(outputs):
-            if not detector or index not in detector.outputs:
+            if not any(index in joint.outputs for joint in joints if joint.is_sure):
                 as_numbers = index not in chosen and output.is_quantity
                 output = replace(output, arrays=[a.astype(np.float32) for a in output.arrays]) if as_numbers else output
                 task, mask = _task(output, said[index], index in chosen), _mask(model, examples, output)
                 make = partial(Role, outputs=(index,), mask=mask, must_vary=output.must_vary, as_numbers=as_numbers)
-                roles += _roles(make, output, task, is_sure=task == said[index])
+                own = _roles(make, output, task, is_sure=task == said[index], by_user=index in chosen)
+                is_shared = any(index in joint.outputs for joint in joints)
+                roles += [replace(role, is_second=True) for role in own] if is_shared else own
     roles = [_as_pick(role, roles, outputs) for role in roles]
     return [replace(role, names=hints.names) for role in roles]
 
@@ -143,6 +161,8 @@ def _chosen_tasks(choice: str | Sequence[str] | Mapping[str, str] | None, names:
 def _task(output: Output, said: str | None, by_user: bool) -> str:
     if said == "detect" or (not output.is_regular and not by_user):
         return "tensor"
+    if said == "tensor" and not by_user and output.has_queries and rank.TASK.fits(output):
+        return "rank" if rank.TASK.recognizes(output) else said  # A config tells no reranker from a model that rates.
     if said and SINGLE_OUTPUT[said].fits(output):
         return said
     if by_user:
@@ -153,7 +173,7 @@ def _task(output: Output, said: str | None, by_user: bool) -> str:
     return next(name for name, task in SINGLE_OUTPUT.items() if task.fits(output) and task.recognizes(output))
 
 
-def _roles(make: Callable[..., Role], output: Output, task: str, is_sure: bool) -> list[Role]:
+def _roles(make: Callable[..., Role], output: Output, task: str, is_sure: bool, by_user: bool) -> list[Role]:
     """Unless the task is sure, every plausible reading must hold."""
     roles = []
     for label, where in concatenated_parts(output.value) if task == "tensor" and output.is_float else [("", ())]:
@@ -161,7 +181,10 @@ def _roles(make: Callable[..., Role], output: Output, task: str, is_sure: bool) 
         readings = SINGLE_OUTPUT[task].readings(part)
         if isinstance(readings[0], Tensor) and part.is_regular:
             readings += hidden_meanings(part, readings[0].channels)
-        for place, reading in enumerate(readings[: 1 if is_sure else None]):
+        readings = readings[: 1 if is_sure else None]
+        if not by_user and task != "rank":
+            readings += rank.plausible_order(part)
+        for place, reading in enumerate(readings):
             roles.append(make(output.name + label, reading=reading, where=where, is_second=place > 0))
     return roles
 

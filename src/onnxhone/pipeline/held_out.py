@@ -12,6 +12,7 @@ from onnxhone.measure.score import LOST_WHOLE, Score
 from onnxhone.measure.stand_in import try_stand_in
 from onnxhone.measure.tally import FEWEST_SAMPLES, Z_AGAIN, Tally
 from onnxhone.measure.tasks.drawing import Scene, side_by_side
+from onnxhone.measure.tasks.reading import Reading
 from onnxhone.model.tensors import Array
 from onnxhone.pipeline.judge import Judge
 from onnxhone.pipeline.remedies import remedy
@@ -102,12 +103,10 @@ class HeldOutCheck:
         if random := self._judge.random_roles:
             return "unverified", f"the original gives another {random[0].label} on every run"
         own = [each for each in score.by_role if not each.role.is_second]
-        silent = [each.role.label for each in own if each.agreement is None and each.role.must_vary]
+        silent = [each.role for each in own if each.agreement is None and each.role.must_vary]
         if silent or worst is None:
-            return (
-                "unverified",
-                f"no held-out sample gives an answer in {', '.join(silent) or 'any output'}; add some that do",
-            )
+            where, needs = ", ".join(role.label for role in silent), (silent[0].reading if silent else Reading).needs
+            return "unverified", f"no held-out sample gives an answer in {where or 'any output'}; add {needs}"
         fewest = min((each.agreement.samples for each in own if each.agreement), default=0)
         if self._fooled and len(score.rows) >= FEWEST_SAMPLES:
             role = self._roles[min(self._fooled)]

@@ -16,7 +16,7 @@ from onnxhone.samples.feeds import Dataset, Group, Reserve, Sample
 from onnxhone.samples.pool import count, some
 from onnxhone.samples.rare import Surveyor
 from onnxhone.samples.reader import Reader
-from onnxhone.samples.sources import Sources, find
+from onnxhone.samples.sources import Sources
 
 
 def _is_given(data: Data | None) -> bool:
@@ -92,12 +92,12 @@ def read_dataset(
     if options.calib_limit < 1:
         raise OnnxhoneError(f"--calib-limit is {options.calib_limit}", "give at least 1")
     reader = Reader(model, location, options)
-    sources, test = find(options.data, reader.usable), find(options.test_data, reader.usable)
+    sources, test = reader.find(options.data), reader.find(options.test_data)
     _set_aside(sources, test)
     draw = Draw(reader, sources, "data", options.calib_limit, options.seed)
     if _is_given(options.test_data):
         limit = max(options.calib_limit, TEST_LIMIT)
-        tests = Draw(reader, test, "test_data", limit, options.seed)
+        tests = Draw(reader, test, "test_data", limit, options.seed, all_=options.labels is not None)
         dataset = _from_two(draw, tests, surveyor, calibrating)
     else:
         dataset = _from_one(draw, draw.first(), surveyor, calibrating)

@@ -32,6 +32,10 @@ _NOT_BATCH = re.compile(r"seq|token|len|time|frame|height|width|node|edge|point"
 _CASTS = {"f": "fV", "V": "fV", "i": "iub", "u": "iub", "b": "iub", "U": "O", "S": "O"}
 
 
+def role_of(name: str) -> str | None:
+    return next((role for role, names in _ROLES.items() if re.fullmatch(names, name.lower())), None)
+
+
 @dataclass(frozen=True)
 class Input:
     name: str
@@ -44,7 +48,7 @@ class Input:
 
     @cached_property
     def role(self) -> str | None:
-        return next((role for role, names in _ROLES.items() if re.fullmatch(names, self.name.lower())), None)
+        return role_of(self.name)
 
     @property
     def rank(self) -> int | None:

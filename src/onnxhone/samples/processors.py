@@ -24,6 +24,7 @@ from onnxhone.model.io import hub
 from onnxhone.model.io.workspace import Workspace
 
 MODEL_CONFIG = "config.json"
+VOCABULARY = "vocab.json"
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _FRAMEWORKS = ("torch", "torchvision", "torchaudio", "tensorflow", "jax", "flax", "sklearn", "timm", "accelerate")
 _QUIET_AND_OFFLINE = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PARALLELISM": "false"}

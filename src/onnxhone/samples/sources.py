@@ -66,7 +66,7 @@ def _walk(folder: Path, real: Path, seen: set[Path]) -> Iterator[tuple[Path, Pat
             yield target, folder / entry.name
 
 
-def _files(path: Path, usable: Collection[str] | None) -> dict[Path, Path]:
+def _files(path: Path, usable: Collection[str] | None, together: Collection[str]) -> dict[Path, Path]:
     if not path.exists():
         raise OnnxhoneError(f"{path} does not exist", "check the path of the data")
     if not path.is_dir():
@@ -92,18 +92,22 @@ def _files(path: Path, usable: Collection[str] | None) -> dict[Path, Path]:
         say(f"{path}: leaving out {others}")
     # A folder holds one kind of sample. The rest are labels, notes and the like.
     best = max(found, key=lambda kind: (kind in usable, len(found[kind])))
+    kept = [kind for kind in found if kind == best or (best in together and kind in together)]
     for kind in found:
-        if kind != best and kind in usable:
+        if kind not in kept and kind in usable:
             say(f"{path}: reading its {best} files, and not its {count(len(found[kind]), f'{kind} file')}")
-    return found[best]
+    return {real: file for kind in kept for real, file in found[kind].items()}
 
 
 def _is_feed(item: object) -> bool:
     return isinstance(item, Mapping) or is_array(item) or (isinstance(item, tuple | list) and any(map(is_array, item)))
 
 
-def find(data: Data | None, usable: Collection[str] | None = None) -> Sources:
-    """Sort out the data, reading none of it. With `usable`, a folder gives only the kind that suits the model."""
+def find(data: Data | None, usable: Collection[str] | None = None, together: Collection[str] = ()) -> Sources:
+    """Sort out the data, reading none of it.
+
+    With `usable`, a folder gives only the kind that suits the model, or the kinds that it takes `together`.
+    """
     sources = Sources()
     if data is None:
         return sources
@@ -119,6 +123,6 @@ def find(data: Data | None, usable: Collection[str] | None = None) -> Sources:
         elif not os.fspath(item):  # An unset shell variable would otherwise mean the working directory.
             raise OnnxhoneError("the path of the data is empty", "give a file or a folder")
         else:
-            for real, file in _files(Path(item).expanduser(), usable).items():
+            for real, file in _files(Path(item).expanduser(), usable, together).items():
                 sources.files.setdefault(real, file)
     return sources

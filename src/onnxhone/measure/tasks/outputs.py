@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxhone.measure.hints import Hints
 from onnxhone.model.graph import attribute, constant_tensor, is_op, name_of, producer, upstream
 from onnxhone.model.operators import LINEAR, PASSING, SHAPE_READERS
 from onnxhone.model.tensors import Array
@@ -36,6 +37,9 @@ class Output:
     value: ir.Value
     arrays: Sequence[Array]  # The original's, on a few samples.
     reads_text: bool = False  # Whether the model has no float input.
+    reads_pairs: bool = False  # Of texts.
+    has_queries: bool = False  # Whether the samples are known to be a query and a candidate each.
+    hints: Hints = field(default_factory=Hints)
 
     @property
     def name(self) -> str:

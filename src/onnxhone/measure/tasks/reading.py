@@ -35,6 +35,7 @@ class Reading(Generic[T]):
     draws: bool = False
     leeway: ClassVar[float] = 5  # A part may lose this many times what the whole may: some are harder than others.
     part_unit: ClassVar[float] = 1  # How much of a part's total is as good as one independent answer.
+    needs: ClassVar[str] = "some that do"  # The samples to add, if none gives an answer.
     classes: Sequence[int] = ()  # Those that it could show, where its parts are classes.
 
     def fitted(self, examples: Sequence[Example[T]]) -> Self:
@@ -73,6 +74,14 @@ class Unjudged(Reading[Sequence[Array]]):
         return NOTHING
 
 
+class Joint(NamedTuple):
+    """Several outputs that are read as one."""
+
+    outputs: tuple[int, ...]
+    reading: Reading[Sequence[Array]]
+    is_sure: bool  # Otherwise each of them is judged alone too.
+
+
 class Task(NamedTuple):
     """How one output is recognized as having a task, and is then read."""
 
@@ -80,6 +89,8 @@ class Task(NamedTuple):
     recognizes: Callable[[Output], bool]
     readings: Callable[[Output], list[Reading[Array]]]  # The task's own, then others that are plausible too.
     fits: Callable[[Output], bool] = lambda output: output.is_float and output.rank > 0
+    # Among outputs by their places, and told whether the user or the model's files name the task.
+    joint: Callable[[Mapping[int, Output], bool], Joint | None] = lambda outputs, is_named: None
 
 
 def class_name(key: int | str, names: Mapping[int, str]) -> str:

@@ -7,9 +7,10 @@ from itertools import product
 from onnxhone.errors import OnnxhoneError
 
 # What is read unless the user names columns, the likeliest first. A pair comes before any single column.
+QUERIES = ("query", "question")
 _ANSWERS = ("passage", "context", "document", "doc", "paragraph", "sentence", "text", "positive", "answer")
 _PAIRS = (
-    *product(("query", "question"), _ANSWERS),
+    *product(QUERIES, _ANSWERS),
     ("premise", "hypothesis"),
     ("anchor", "positive"),
     ("text", "textpair"),

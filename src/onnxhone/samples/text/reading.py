@@ -16,9 +16,9 @@ from onnxhone.samples.feeder import Feeder
 from onnxhone.samples.feeds import Feed, Origin, Sample
 from onnxhone.samples.inputs import TOKEN_ROLES, Input
 from onnxhone.samples.pool import Pool, batches, count, filled, reservoir
-from onnxhone.samples.text.columns import Choice
+from onnxhone.samples.text.columns import QUERIES, Choice, find_columns
 from onnxhone.samples.text.queries import draw_queries
-from onnxhone.samples.text.tables import Texts, texts_in
+from onnxhone.samples.text.tables import Texts, rows_in, texts_in
 from onnxhone.samples.text.tokenizer import Tokenizer
 
 _ZEROS = ("past", "cache_switch")
@@ -97,17 +97,24 @@ class Encoder:
         return Sample(label, read, origins=origins, query=rows[0][1][0] if is_query else None)
 
 
+def _names_a_query(file: Path, columns: Choice) -> bool:
+    names = next(rows_in(file, columns)).names
+    return any(names[place].strip().casefold() in QUERIES for place in (find_columns(names, columns) or ())[:1])
+
+
 def read_texts(
-    files: Sequence[Path], columns: Choice, encoder: Encoder, limit: int, rng: random.Random | None, ranks: bool = False
+    files: Sequence[Path], columns: Choice, encoder: Encoder, limit: int, rng: random.Random | None, ranks: bool | None
 ) -> Pool:
-    """`ranks` says that the model gives a text one score, so that pairs are a query and a candidate."""
+    """`ranks` says whether pairs are a query and a candidate. If it is None, they may be, and the data decides."""
     announced: set[str] = set()
     rows: Iterator[Row] = (row for file in files for row in texts_in(file, columns, announced))
     top = list(islice(rows, 1))
     rows, batch = chain(top, rows), encoder.batch
-    if is_query := bool(ranks and rng and top and len(top[0][1]) == 2):
-        assert rng is not None
+    is_query = False
+    if ranks is not False and rng and top and len(top[0][1]) == 2:
         groups, total = draw_queries(rows, limit * batch, rng)
+        shared = sum(len(group) for group in groups if len(group) > 1)
+        is_query = ranks or 2 * shared >= sum(map(len, groups)) or _names_a_query(top[0][0].file, columns)
     else:
         drawn, total = reservoir(rows, limit * batch, rng, lambda _, row: row)
         groups = [drawn]

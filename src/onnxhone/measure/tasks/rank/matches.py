@@ -1,6 +1,6 @@
 """Pictures and texts that are matched by the cosines of their vectors, as CLIP's are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple, Self
@@ -10,8 +10,10 @@ import numpy as np
 from onnxhone.measure.tally import ALL_LOST, NOTHING, Tally
 from onnxhone.measure.tasks.classify import Classify
 from onnxhone.measure.tasks.embed import units
-from onnxhone.measure.tasks.reading import Example, Reading
+from onnxhone.measure.tasks.outputs import Output
+from onnxhone.measure.tasks.reading import Example, Joint, Reading
 from onnxhone.model.tensors import Array
+from onnxhone.samples.images.captions import VECTORS
 
 _SPREADS_A_LOGIT = 3  # Trained models' own temperatures give about this.
 _FEWEST_RIVALS = 16
@@ -67,10 +69,23 @@ class Matches(Reading[Sequence[Array]]):
 
     task = "rank"
     flips_are_rare = True
+    needs = "several different pictures and texts"
 
     images: int
     texts: int
     others: Sequence[Vectors] = ()  # The original's on other samples, as rivals where few are judged.
+
+    @classmethod
+    def among(cls, outputs: Mapping[int, Output], is_named: bool) -> Joint | None:
+        vectors = {
+            at: each for at, each in outputs.items() if each.is_float and each.rank == 2 and each.is_named(VECTORS)
+        }
+        images, texts = (
+            next((at for at, each in vectors.items() if each.is_named(side)), None) for side in ("im(a?g)|vis", "te?xt")
+        )
+        if images is None or texts is None or images == texts or outputs[images].shape[1] != outputs[texts].shape[1]:
+            return None
+        return Joint((images, texts), cls(images, texts), is_named)
 
     def _vectors(self, outputs: Sequence[Array]) -> Vectors:
         return Vectors(*(np.array(outputs[index], np.float32) for index in (self.images, self.texts)))
