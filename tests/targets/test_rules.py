@@ -48,9 +48,9 @@ def test_a_file_that_breaks_tensorrts_rules_fails(tmp_path):
 
 @pytest.mark.parametrize(("variant", "packed"), [("int4-weights", 3), ("int8-weights", 0), ("int8", 0)])
 def test_webgpu_gets_no_integer_activations_and_packs_only_four_bits(variant, packed, tmp_path):
-    result = onnxhone.convert(networks.encoder(), tmp_path / "m.onnx", variant, target="webgpu")
+    result = onnxhone.convert(networks.encoder(), tmp_path / "m.onnx", variant, target="webgpu", check=False)
     found = operators(result.path)
-    assert result.ok and "not run on WebGPU" in result.notes
+    assert result.ok
     assert (found["MatMulNBits"], found["MatMulInteger"], found["QuantizeLinear"]) == (packed, 0, 0)
 
 
@@ -59,7 +59,9 @@ def test_webgpu_gets_no_integer_activations_and_packs_only_four_bits(variant, pa
     [
         ("int8-dynamic", {"target": "ort,tensorrt"}, "no kernels for int8-dynamic"),
         ("int8-static", {"target": "webgpu"}, "no kernels for int8-static"),
-        ("int4-weights", {"target": "tensorrt"}, "in blocks"),
+        ("int8-weights", {"target": "tensorrt", "block_size": 64}, "only 4-bit weights in blocks"),
+        ("int4-weights", {"target": "tensorrt", "block_size": 32}, "of 64 or 128"),
+        ("int4-weights", {"target": "tensorrt", "opset": 17}, "from opset 21"),
         ("int8", {"target": "openvino", "format": "qoperator"}, "--format qoperator"),
         ("slim", {"target": "tensorrt", "opset": 25}, "no opset above 24"),
         ("slim", {"target": "opencl"}, "did you mean 'opencv'"),

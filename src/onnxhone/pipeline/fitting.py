@@ -1,17 +1,21 @@
 """Holding a job to what its targets accept."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
-from onnxhone.model.graph import all_nodes
+from onnxhone.model.graph import all_nodes, name_of, required_inputs
 from onnxhone.model.opsets import opset_of
 from onnxhone.model.shapes import infer_shapes
 from onnxhone.options import Options
+from onnxhone.precision.emit.storage import BLOCKS_OPSET
 from onnxhone.precision.plan import STATIC, Plan
 from onnxhone.precision.variants import Variant
 from onnxhone.simplify.surgery import forget_shapes
+from onnxhone.targets.releases import too_new
+from onnxhone.targets.rules import WHOLE_BLOCKS
 from onnxhone.targets.target import Feature, Lowering, Target
 
 _INSTEAD = "use int8, which picks among the forms that it has"
@@ -25,11 +29,29 @@ def refuse_unfit(variant: Variant, options: Options, target: Target) -> None:
         raise OnnxhoneError(f"{target.name} loads no opset above {newest}", f"give --opset {newest} or lower")
     if variant.insists_on and not any(form == variant.insists_on for form, _ in target.kernels):
         raise OnnxhoneError(f"{target.name} has no kernels for {variant.name}", _INSTEAD)
-    if variant.is_integer and not target.has(Feature.BLOCKS) and (variant.bits == 4 or options.block_size):
-        raise OnnxhoneError(f"weights in blocks cannot be written for {target.name}", "use int8-weights, per channel")
+    if variant.is_integer and (options.block_size or variant.bits == 4) and not target.has(Feature.BLOCKS):
+        if Lowering.DEQUANTIZE_BLOCKS not in target.lowerings:
+            raise OnnxhoneError(
+                f"weights in blocks cannot be written for {target.name}", "use int8-weights, per channel"
+            )
+        if variant.bits != 4 or options.block_size not in (None, *WHOLE_BLOCKS):
+            cause = f"{target.name} takes only 4-bit weights in blocks, of 64 or 128"
+            raise OnnxhoneError(cause, "leave out --block-size")
+        if (options.opset or BLOCKS_OPSET) < BLOCKS_OPSET:
+            raise OnnxhoneError(f"{target.name} takes blocks from opset {BLOCKS_OPSET} on", "leave out --opset")
     for option, value in target.refused if any(STATIC.name in forms for forms in variant.kernels.values()) else ():
         if getattr(options, option) == value:
             raise OnnxhoneError(f"{target.name} cannot take --{option.replace('_', '-')} {value}", "leave it out")
+
+
+def refuse_dynamic(model: ir.Model, target: Target) -> None:
+    for value in () if target.has(Feature.DYNAMIC_SHAPES) else required_inputs(model):
+        if value.shape is None or not value.shape.is_static():
+            sizes = ",".join(str(dim) if isinstance(dim, int) else "N" for dim in value.shape or ["N"])
+            raise OnnxhoneError(
+                f"{target.name} takes only static shapes, and {name_of(value)!r} has a dynamic one",
+                f"fix every input's shape, as in --input-shapes {name_of(value)}:{sizes} with a number for each N",
+            )
 
 
 def fitted_plan(plan: Plan, options: Options, target: Target) -> Plan:
@@ -47,6 +69,13 @@ def broken_rules(written: ir.Model, original: ir.Model, target: Target) -> str |
     known = {(finding.subject, finding.reason) for finding in target.rules.findings(original)} if grave else set()
     new = [str(finding) for finding in grave if (finding.subject, finding.reason) not in known]
     return f"it breaks {target.name}'s rules. {'; '.join(new)}" if new else None
+
+
+def unfit(written: ir.Model, original: ir.Model, targets: Sequence[Target], will_run: bool) -> list[str]:
+    """A run on another runtime shows more than its rules do, and the verdict applies a device's rules itself."""
+    unrun = [target for target in targets if not (will_run and (target.child or target.device))]
+    late = [] if will_run else [too_new(written, release) for release in {target.release for target in targets}]
+    return list(filter(None, [*late, *(broken_rules(written, original, target) for target in unrun)]))
 
 
 def strip(model: ir.Model, original: ir.Model, target: Target) -> None:

@@ -74,6 +74,7 @@ Forms = Mapping[str, Form]
 class Settings(PlanOptions):
     """What applies to all layers alike."""
 
+    activation_type: str = "uint8"
     calibration: str = "minmax"
     balance: bool = True  # Cross-layer equalization, where neighbouring weights can absorb it.
     compensation_span: int = 768  # GPTQ's: how many of a channel's weights make up for each other's rounding.

@@ -152,3 +152,10 @@ def convert_interface(model: ir.Model, dtype: ir.DataType) -> None:
     """Give the float inputs and outputs this type."""
     others = (value for value in _interface(model) if value.dtype in _FLOATS and value.dtype != dtype)
     _convert_interface(model, dict.fromkeys(map(name_of, others), dtype), Names(model.graph))
+
+
+def truly_half(model: ir.Model) -> ir.Model | None:
+    """The model with every fp16 value really rounded, which ONNX Runtime's CPU kernels would skip."""
+    typed = model.clone()
+    infer_shapes(typed)
+    return widened(typed, keep_rounding=True) if has_half(typed) else None

@@ -1,5 +1,6 @@
 """Running a model on a runtime in a child process, so that its crash or hang fails that model alone."""
 
+import os
 import re
 import signal
 import subprocess
@@ -8,7 +9,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -30,20 +31,38 @@ class TimedOutputs(list[Any]):
         self.seconds = seconds
 
 
+class Greeting(NamedTuple):
+    """What a runner first says of its runtime."""
+
+    version: str
+    emulated: bool = False  # Its answers are the device's, and its times are not.
+    has_half: bool = True
+
+
+class Placement(NamedTuple):
+    """Where a device's runtime has put the model's nodes, after its own fusions."""
+
+    on_device: int
+    on_cpu: Mapping[str, int]  # By operator.
+
+
 class Child:
-    """A runner's process, which has said its runtime's version."""
+    """A runner's process, which has greeted us."""
 
     def __init__(self, title: str, command: Sequence[str], folder: Path | None = None) -> None:
         self._title, self._hung = title, False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (It lives as long as the process.)
+        self._scratch = Workspace()  # A killed runner cannot clear up after itself.
+        environment = os.environ | {"ONNXHONE_SCRATCH": str(self._scratch.path)}
         try:
             self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, cwd=folder
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, cwd=folder, env=environment
             )
         except OSError as error:
             self._log.close()
+            self._scratch.close()
             raise RuntimeFailure(f"{title} cannot start: {command[0]}: {error.strerror}") from None
-        self.version: str = self.ask("start")[0]["version"]
+        self.greeting = Greeting(**self.ask("start")[0])
 
     def ask(
         self, action: str, header: Mapping[str, Any] | None = None, tensors: Mapping[str, Array] | None = None
@@ -58,7 +77,7 @@ class Child:
             reply = receive(self._process.stdout)
             if "error" not in reply[0]:
                 return reply
-            cause = gist(f"{self._logged()}\n{reply[0]['error']}")
+            cause = gist(f"{'' if reply[0].get('is_whole') else self._logged()}\n{reply[0]['error']}")
         except (EOFError, OSError):
             cause = self._post_mortem()
         except ValueError:
@@ -73,6 +92,16 @@ class Child:
 
     def _give_up(self) -> None:
         self._hung = True
+        self._kill()
+
+    def _kill(self) -> None:
+        """With the processes that it started, such as a browser's."""
+        import psutil
+
+        with suppress(psutil.Error):
+            for process in psutil.Process(self._process.pid).children(True) if self._process.poll() is None else ():
+                with suppress(psutil.Error):
+                    process.kill()
         self._process.kill()
 
     def _logged(self) -> str:
@@ -89,8 +118,9 @@ class Child:
         return f"it crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
 
     def close(self) -> None:
-        self._process.kill()
+        self._kill()
         self._process.wait()
+        self._scratch.close()
         for stream in (self._process.stdin, self._process.stdout, self._log):
             with suppress(OSError):  # What was left to flush has no reader.
                 assert stream is not None
@@ -104,6 +134,7 @@ class ChildSession:
         self._title, self._command, self._lock = title, command, threading.Lock()
         self._folder = Workspace()
         self._child: Child | None = None
+        self.placement: Placement | None = None  # Only a device's runner gives one.
         try:
             path = model.absolute() if isinstance(model, Path) else self._folder.path / "model.onnx"
             if isinstance(model, ir.Model):
@@ -118,7 +149,8 @@ class ChildSession:
 
     def _loaded(self) -> Child:
         child = Child(self._title, self._command)
-        child.ask("load the model", self._order)
+        reply, _ = child.ask("load the model", self._order)
+        self.placement = Placement(**reply) if reply else None
         return child
 
     def run(self, feed: Mapping[str, Array]) -> list[Any]:

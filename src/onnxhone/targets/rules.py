@@ -17,6 +17,7 @@ Test = Callable[[ir.Node], bool]
 
 # ONNX Runtime registers these in the standard domain.
 _RUNTIME_EXTRAS = frozenset({"SimplifiedLayerNormalization", "Affine", "Crop", "ImageScaler", "ScaledTanh", "Scale"})
+WHOLE_BLOCKS = (64, 128)
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -175,6 +176,23 @@ def scales_activation_per_channel(node: ir.Node) -> bool:
 def reads_codes_directly(node: ir.Node) -> bool:
     tensors = map(constant_tensor, () if is_op(node, *_QDQ) else node.inputs)
     return any(tensor is not None and tensor.dtype in (ir.DataType.INT8, ir.DataType.UINT8) for tensor in tensors)
+
+
+def has_packed_bias(node: ir.Node) -> bool:
+    return node.op_type == "MatMulNBits" and operand(node, 5) is not None
+
+
+def multiplies_unsigned(node: ir.Node) -> bool:
+    return is_op(node, "MatMulInteger") and not _dtype(node, 0) == _dtype(node, 1) == ir.DataType.INT8
+
+
+def has_odd_blocks(node: ir.Node) -> bool:
+    """Four-bit codes that are not in whole blocks of 64 or 128, along one of the last two axes."""
+    codes = constant_tensor(operand(node, 0)) if is_op(node, "DequantizeLinear") else None
+    if codes is None or codes.dtype != ir.DataType.INT4:
+        return False
+    dims, block, axis = codes.shape.numpy(), attribute(node, "block_size", 0), attribute(node, "axis", 1)
+    return block not in WHOLE_BLOCKS or axis % len(dims) < len(dims) - 2 or bool(dims[axis] % block)
 
 
 def lacking(names: str) -> Caveat:

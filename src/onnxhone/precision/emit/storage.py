@@ -9,9 +9,9 @@ from onnxhone.precision.emit.editing import set_bias, set_operand, take_over
 from onnxhone.precision.emit.emitter import Emitter
 from onnxhone.precision.graph.layers import Layer, Weight
 from onnxhone.precision.weights.store import Rounded
-from onnxhone.targets.target import Lowering
+from onnxhone.targets.target import Feature, Lowering
 
-PER_AXIS_OPSET = 13
+PER_AXIS_OPSET, BLOCKS_OPSET = 13, 21
 _INTEGER_ACTIVATIONS = 4  # MatMulNBits's accuracy level; the others are several times slower.
 _NIBBLES = np.stack([np.arange(256) % 16 - 8, np.arange(256) // 16 - 8], axis=1).astype(np.float32)
 
@@ -46,6 +46,10 @@ def _joined(
 def _restored(emit: Emitter, layer: Layer, index: int) -> ir.Value:
     """The weight in float. ONNX Runtime folds Cast and Mul at load, but would run a DequantizeLinear every time."""
     weight, rounded, build = layer.weights[index], emit.rounded(layer, index), emit.before(layer.node)
+    if rounded.codes.dtype == ir.DataType.INT4:
+        axis = 1 - weight.channel_axes[0]
+        scales = np.ascontiguousarray(rounded.scales if axis else rounded.scales.T)
+        return build.op("DequantizeLinear", emit.codes(layer, index), scales, axis=axis, block_size=rounded.block)
     per_axis = not rounded.block and len(weight.channel_axes) == 1 and emit.opset >= PER_AXIS_OPSET
     if Lowering.DEQUANTIZE_WEIGHTS in emit.target.lowerings and per_axis:
         scales = rounded.scales.ravel()
@@ -116,6 +120,8 @@ def write_lookup(emit: Emitter, layer: Layer) -> None:
 def write_packed(emit: Emitter, layer: Layer) -> None:
     """ONNX Runtime's MatMulNBits, which multiplies by the blocks as they are stored."""
     rounded, build, bias = emit.rounded(layer), emit.before(layer.node), emit.bias(layer)
+    biases = None if bias is None else build.constant(np.array(bias), f"{name_of(layer.weight.source)}_bias")
+    is_inside = emit.target.has(Feature.PACKED_BIAS)
     result = build.op(
         "MatMulNBits",
         layer.data,
@@ -123,7 +129,7 @@ def write_packed(emit: Emitter, layer: Layer) -> None:
         emit.constant(rounded.scales * np.float32(layer.gain), "scales"),
         None,
         None,
-        None if bias is None else build.constant(np.array(bias), f"{name_of(layer.weight.source)}_bias"),
+        biases if is_inside else None,
         domain=RUNTIME_DOMAIN,
         K=layer.weight.depth,
         N=layer.weight.channels,
@@ -131,4 +137,4 @@ def write_packed(emit: Emitter, layer: Layer) -> None:
         block_size=rounded.block,
         accuracy_level=_INTEGER_ACTIVATIONS,
     )
-    take_over(layer.result, result, emit.names)
+    take_over(layer.result, result if is_inside or biases is None else build.op("Add", result, biases), emit.names)

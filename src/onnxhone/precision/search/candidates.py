@@ -11,12 +11,13 @@ from onnxhone.model.graph import all_nodes, name_of
 from onnxhone.model.opsets import opset_of
 from onnxhone.precision.calibrate.statistics import Statistics, moments_key
 from onnxhone.precision.emit.half import half_slots
-from onnxhone.precision.emit.storage import PER_AXIS_OPSET
+from onnxhone.precision.emit.storage import BLOCKS_OPSET, PER_AXIS_OPSET
 from onnxhone.precision.graph.layers import Layer, key_of, sharing
 from onnxhone.precision.graph.regions import exits
 from onnxhone.precision.plan import DYNAMIC, FP16, FP16_WEIGHTS, FP32, INT8_WEIGHTS, STATIC, Form, Plan
 from onnxhone.precision.search.selection import Selection
 from onnxhone.precision.variants import Variant
+from onnxhone.targets.rules import WHOLE_BLOCKS
 from onnxhone.targets.target import Feature, Lowering, Target
 
 FIRST_OPSETS = {STATIC: (13, "DequantizeLinear with a scale per channel"), DYNAMIC: (11, "DynamicQuantizeLinear")}
@@ -28,6 +29,15 @@ _BLOCK_RULE = "packed weights need a block, and integer forms take none"
 def kernel_form(variant: Variant, kind: str, target: Target) -> Form | None:
     """The integer form that the variant would give this kind of layer first."""
     return next((Form(name) for name in variant.kernels.get(kind, ()) if (name, kind) in target.kernels), None)
+
+
+def lowerings_need(variant: Variant, target: Target) -> list[tuple[int, str]]:
+    """The opsets that the target's way of writing the variant asks for, each with its operator."""
+    wanted = {
+        Lowering.DEQUANTIZE_WEIGHTS: (variant.is_integer, FIRST_OPSETS[STATIC]),
+        Lowering.DEQUANTIZE_BLOCKS: (variant.bits == 4, (BLOCKS_OPSET, "DequantizeLinear with blocks")),
+    }
+    return [need for lowering, (applies, need) in wanted.items() if applies and lowering in target.lowerings]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +78,8 @@ class Candidates:
             return None
         if form == FP16 and not half_slots(node, opset_of(self.model)):
             return f"{node.op_type} is not known to be safe in fp16"
+        if form == FP16 and node.op_type in self.target.wide_ops:
+            return f"{self.target.name} has no fp16 kernel for {node.op_type}"
         if form == FP16:
             return None if self.target.has(Feature.HALF_ARITHMETIC) else f"{self.target.name} computes in fp32"
         if layer is None:
@@ -84,7 +96,18 @@ class Candidates:
         )
         packs = has_own_operators and form.bits in target.packed_bits
         yield form.packed and not packs, f"{target.name} takes no packed {form.bits}-bit weights"
-        yield (form.block or form.bits == 4) and not target.has(Feature.BLOCKS), f"{target.name} takes no blocks"
+        longest = target.longest_packed_block
+        yield form.packed and form.block > longest, f"{target.name} packs no blocks longer than {longest}"
+        if form.bits == 4 and Lowering.DEQUANTIZE_BLOCKS in target.lowerings:
+            is_own = kind == "product" and len(layer.weight.source.uses()) == 1
+            yield not is_own, f"{target.name} takes 4 bits only for a product's own weights"
+            yield (
+                form.block not in WHOLE_BLOCKS or layer.weight.depth % form.block,
+                "it has no whole blocks of 64 or 128",
+            )
+            yield opset < BLOCKS_OPSET, f"DequantizeLinear has no blocks at opset {opset}"
+        else:
+            yield (form.block or form.bits == 4) and not target.has(Feature.BLOCKS), f"{target.name} takes no blocks"
         yield form.per_token and (form.name, kind) != (DYNAMIC.name, "product"), "per_token is for a dynamic product"
         smoothable = kind == "product" or (kind == "conv" and (layer.groups == 1 or layer.is_depthwise))
         yield form.smooth and not (form.is_integer and smoothable), "smooth is for an integer product or Conv"
@@ -140,7 +163,7 @@ class Candidates:
     def _block(self, layer: Layer, bits: int) -> int:
         if self.block_size is not None:
             return self.block_size
-        block = _BLOCKS[bits]
+        block = min(_BLOCKS[bits], self.target.longest_packed_block)
         while block > 16 and -layer.weight.depth % block > layer.weight.depth // 16:  # Too much padding.
             block //= 2
         return block

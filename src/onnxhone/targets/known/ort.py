@@ -12,6 +12,7 @@ from onnxhone.targets.target import FULL_LIMIT, STATIC_KERNELS, Feature, Hardwar
 
 UNFUSED = Caveat("slow", "its weights are dequantized on every run", rules.dequantizes_on_each_run)
 SIGNED = Caveat("slow", "int8 activations have no fast kernel here; use uint8", rules.has_signed_operands)
+SHORTCUTS = frozenset({Lowering.SKIP_PADDING, Lowering.FUSE_ROTARY})
 _CONV_INTEGER = Caveat("slow", "it is no faster than a float Conv", one_of("ConvInteger"))
 _DOT_PRODUCT = Costs(
     integer_mac=0.0055,
@@ -25,7 +26,7 @@ _DOT_PRODUCT = Costs(
 )
 
 
-def _has_vnni(ort: object) -> bool:
+def _has_vnni() -> bool:
     core = getattr(np, "_core" if int(np.__version__.partition(".")[0]) > 1 else "core")
     return bool(core._multiarray_umath.__cpu_features__.get("AVX512VNNI"))
 
@@ -40,15 +41,22 @@ ORT = Target(
         **dict.fromkeys(("HardSigmoid", "HardSwish", "MaxPool", "Reshape", "Flatten"), 0.0),
         **dict.fromkeys(("Concat", "Split", "Slice", "Resize", "Transpose", "DepthToSpace"), -0.05),
     },
-    lowerings=frozenset({Lowering.SUM_RESIDUALS, Lowering.SPELL_OUT_SOFTMAX}),
+    lowerings=SHORTCUTS | {Lowering.SUM_RESIDUALS, Lowering.SPELL_OUT_SOFTMAX},
+    follows_ort=True,
 )
 _UNSATURATED = replace(ORT, weight_limit=FULL_LIMIT, costs=(_DOT_PRODUCT,))
-_ARM = Hardware("ARM", lambda ort: platform.machine().lower() in ("arm64", "aarch64"))
+_ARM = replace(
+    _UNSATURATED,
+    name="ort-arm64",
+    rules=Caveats((UNKNOWN, UNFUSED, _CONV_INTEGER)),
+    lowerings=ORT.lowerings | {Lowering.SIGN_ACTIVATIONS},
+    hardware=Hardware("ARM", lambda: platform.machine().lower() in ("arm64", "aarch64")),
+)
 _STANDARD = Caveats((Caveat("rejected", "it is not a standard operator", rules.is_custom),))
 _EXTRAS = frozenset({Feature.RUNTIME_OPERATORS, Feature.RESCALING})
 TARGETS = (
     ORT,
-    replace(_UNSATURATED, name="ort-vnni", hardware=Hardware("x86 with VNNI", _has_vnni)),
-    replace(_UNSATURATED, name="ort-arm64", rules=Caveats((UNKNOWN, UNFUSED, _CONV_INTEGER)), hardware=_ARM),
+    replace(_UNSATURATED, name="ort-vnni", hardware=Hardware("x86 with VNNI", _has_vnni, is_timed_elsewhere=True)),
+    _ARM,
     replace(ORT, name="portable", rules=_STANDARD, lacks=_EXTRAS, lowerings=frozenset()),
 )

@@ -3,7 +3,8 @@
 from onnxhone.targets import rules
 from onnxhone.targets.costs import GPU
 from onnxhone.targets.rules import Caveat, Caveats, one_of
-from onnxhone.targets.target import FULL_LIMIT, QDQ_ONLY, Feature, Lowering, Target, gpu
+from onnxhone.targets.runtimes import Runtime, python_runner
+from onnxhone.targets.target import FULL_LIMIT, QDQ_ONLY, Feature, Hardware, Lowering, Target
 
 # From docs/operators.md in onnx-tensorrt 10.15.
 _not_on_tensorrt = one_of(
@@ -22,9 +23,15 @@ _RULES = (
     Caveat("rejected", "scales must be positive", rules.has_empty_scale),
     Caveat("rejected", "activations take one scale", rules.scales_activation_per_channel),
     Caveat("rejected", "only DequantizeLinear may read 8-bit constants", rules.reads_codes_directly),
-    Caveat("wrong", "without an axis the parser assumes 0, and ONNX 1", rules.lacks_axis),
+    Caveat("rejected", "4-bit weights must be in whole blocks of 64 or 128", rules.has_odd_blocks),
+    Caveat("wrong", "without an axis the parser of 10.1 assumes 0, and ONNX 1", rules.lacks_axis),
 )
-_WIDENING = {Lowering.DEQUANTIZE_WEIGHTS, Lowering.DEQUANTIZE_TABLES}
+_WIDENING = {Lowering.DEQUANTIZE_WEIGHTS, Lowering.DEQUANTIZE_TABLES, Lowering.DEQUANTIZE_BLOCKS}
+_PROVIDER = Runtime(
+    "ONNX Runtime's TensorRT provider",
+    python_runner("on_cuda", "Tensorrt,CUDA"),
+    "use a machine with an NVIDIA GPU, TensorRT and onnxruntime-gpu",
+)
 _TENSORRT = Target(
     "tensorrt",
     Caveats(_RULES, opset=24),
@@ -33,6 +40,6 @@ _TENSORRT = Target(
     lacks=frozenset({Feature.RUNTIME_OPERATORS, Feature.BLOCKS, Feature.RESCALING}),
     lowerings=frozenset({*_WIDENING, Lowering.SYMMETRIC_INPUTS, Lowering.DECLARE_SHAPES}),
     refused=QDQ_ONLY,
-    hardware=gpu("TensorRT"),
+    hardware=Hardware("TensorRT", device=_PROVIDER),
 )
 TARGETS = (_TENSORRT,)

@@ -1,17 +1,16 @@
 """onnxruntime-web's WASM backend, under Node.js."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from onnxhone.targets.costs import Costs
-from onnxhone.targets.known.ort import ORT, SIGNED, UNFUSED
+from onnxhone.targets.known.ort import ORT, SHORTCUTS, SIGNED, UNFUSED
 from onnxhone.targets.rules import UNKNOWN, Caveats
-from onnxhone.targets.runtimes import Runtime
+from onnxhone.targets.runtimes import Runtime, node_runner
 
 NODE = Runtime(
     "onnxruntime-web",
     # The flag adds seconds to each start, but without it the first runs would time unoptimized code.
-    ("node", "--no-liftoff", str(Path(__file__).parents[1] / "runners" / "on_web.cjs")),
+    node_runner("on_web", "--no-liftoff"),
     "with Node.js installed, run `npm install onnxruntime-web` here, or put its node_modules in NODE_PATH",
 )
 RULES = Caveats((UNKNOWN, UNFUSED, SIGNED), opset=26, ir_version=13)
@@ -27,4 +26,4 @@ _WASM = Costs(
     border=2.2,
     elementwise=0.4,
 )
-TARGETS = (replace(ORT, name="web", rules=RULES, costs=(_WASM,), lowerings=frozenset(), child=NODE),)
+TARGETS = (replace(ORT, name="web", rules=RULES, costs=(_WASM,), lowerings=SHORTCUTS, child=NODE),)

@@ -5,8 +5,9 @@ from dataclasses import replace
 from onnxhone.model.graph import attribute
 from onnxhone.targets.costs import GPU
 from onnxhone.targets.known import web
-from onnxhone.targets.rules import Caveat, one_of
-from onnxhone.targets.target import Target, gpu
+from onnxhone.targets.rules import Caveat, has_packed_bias, one_of
+from onnxhone.targets.runtimes import Runtime, node_runner
+from onnxhone.targets.target import Feature, Hardware, Target
 
 # From docs/webgpu-operators.md in onnxruntime-web 1.31.
 _on_webgpu = one_of(
@@ -20,13 +21,35 @@ _on_webgpu = one_of(
     Shape Sigmoid SimplifiedLayerNormalization Sin Sinh SkipLayerNormalization SkipSimplifiedLayerNormalization Slice
     Softmax Split Sqrt Squeeze Sub Tan Tanh ThresholdedRelu Tile Transpose Unsqueeze Where Attention"""
 )
+_LONGEST_BLOCK = 32
 _NODES = (
     Caveat(
         "wrong",
         "the shader reads only 2-bit and 4-bit weights",
         lambda node: node.op_type == "MatMulNBits" and attribute(node, "bits", 4) not in (2, 4),
     ),
+    Caveat(
+        "wrong",
+        f"the shader reads the wrong weights in blocks longer than {_LONGEST_BLOCK}",
+        lambda node: node.op_type == "MatMulNBits" and attribute(node, "block_size", 0) > _LONGEST_BLOCK,
+    ),
+    Caveat("rejected", "the default build takes no bias in it", has_packed_bias),
     Caveat("slow", "it has no WebGPU kernel, so it falls back to the CPU", lambda node: not _on_webgpu(node)),
 )
-_RULES = replace(web.RULES, nodes=_NODES)
-TARGETS = (Target("webgpu", _RULES, (GPU,), frozenset(), packed_bits=frozenset({4}), hardware=gpu("WebGPU")),)
+_BROWSER = Runtime(
+    "onnxruntime-web's WebGPU backend",
+    node_runner("on_webgpu"),
+    f"install Chromium or Chrome, or name one in CHROME_PATH; and {web.NODE.install}",
+)
+_WEBGPU = Target(
+    "webgpu",
+    replace(web.RULES, nodes=_NODES),
+    (GPU,),
+    kernels=frozenset(),
+    packed_bits=frozenset({4}),
+    longest_packed_block=_LONGEST_BLOCK,
+    lacks=frozenset({Feature.PACKED_BIAS}),
+    hardware=Hardware("WebGPU", device=_BROWSER),
+    follows_ort=True,
+)
+TARGETS = (_WEBGPU,)

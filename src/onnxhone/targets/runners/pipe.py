@@ -11,8 +11,13 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+Facts = dict[str, Any]
 Tensors = dict[str, NDArray[Any]]
 Infer = Callable[[Tensors], Sequence[NDArray[Any]]]
+
+
+class Refusal(Exception):
+    """Its text is the whole cause, without what the runtime has logged."""
 
 
 def send(stream: IO[bytes], header: Mapping[str, Any], tensors: Mapping[str, NDArray[Any]] | None = None) -> None:
@@ -39,13 +44,18 @@ def receive(stream: IO[bytes]) -> tuple[dict[str, Any], Tensors]:
 
 def serve(version: str, load: Callable[[str, int, list[str]], Infer]) -> None:
     """Say the version, load one model, and run it on each feed. `load` takes its path, the threads and its outputs."""
+    serve_device(lambda: {"version": version}, lambda *order: (load(*order), {}))
+
+
+def serve_device(greet: Callable[[], Facts], load: Callable[[str, int, list[str]], tuple[Infer, Facts]]) -> None:
+    """`greet` gives the fields of a `Greeting`, and `load` also those of a `Placement`."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What the runtime prints must not land among the replies.
     try:
-        send(replies, {"version": version})
+        send(replies, greet())
         order, _ = receive(sys.stdin.buffer)
-        infer = load(order["path"], order["threads"], order["outputs"])
-        send(replies, {})
+        infer, placement = load(order["path"], order["threads"], order["outputs"])
+        send(replies, placement)
         while True:
             _, feed = receive(sys.stdin.buffer)
             start = time.perf_counter()
@@ -54,4 +64,4 @@ def serve(version: str, load: Callable[[str, int, list[str]], Infer]) -> None:
     except EOFError:
         return
     except Exception as error:  # The runtimes' errors share no narrower base.
-        send(replies, {"error": str(error) or repr(error)})
+        send(replies, {"error": str(error) or repr(error), "is_whole": isinstance(error, Refusal)})
