@@ -55,7 +55,8 @@ def check_block(size: int | None) -> None:
 class PlanOptions:
     """Those that a plan stores."""
 
-    activation_type: str = _precision("uint8", kinds.TEXT, "of static layers", choices=("uint8", "int8"))
+    activation_type: str | None = _precision(
+        None, kinds.TEXT, "of static layers (uint8, or int8 for ort-arm64)", choices=("uint8", "int8"))
     weight_type: str = _precision("int8", kinds.TEXT, "on integer kernels", choices=("int8", "uint8"))
     per_channel: bool = _precision(
         True, kinds.SWITCH, "one scale for each weight, not each channel", off="--per-tensor", alias="--per-channel")
@@ -100,6 +101,8 @@ class Options(PlanOptions):
         None, kinds.SHAPES, "size the samples of a dynamic model", "NAME:1,3,H,W", action="extend")
 
     target: Texts = _verdict("ort", kinds.TEXTS, "the runtime to ship to", "NAME", action="append")
+    runtime_version: str | None = _verdict(
+        None, kinds.TEXT, "the oldest version of the target's runtime that must load the file", "X.Y")
     providers: Texts = _verdict(
         (), kinds.TEXTS, "ONNX Runtime's providers to try before the CPU", "NAME", action="extend")
     custom_op_library: FilePath | Sequence[FilePath] = _verdict(

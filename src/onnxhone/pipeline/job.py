@@ -25,6 +25,7 @@ from onnxhone.precision.plan import Plan
 from onnxhone.precision.search.selection import Selection
 from onnxhone.precision.variants import VARIANTS, Variant
 from onnxhone.targets.ort import RuntimeFailure, kernels_run
+from onnxhone.targets.releases import oldest_release
 from onnxhone.targets.table import targets_of
 from onnxhone.targets.target import combined
 
@@ -118,6 +119,7 @@ class Job:
     def _judged(self, result: VariantResult, drafts: Drafts, candidate: Candidate) -> VariantResult:
         (path,) = (draft.path for draft in drafts.values())
         written = load(path)
+        result = replace(result, oldest_runtime=oldest_release(written))
         if faults := self.maker.faults(written, self.wishes):
             return replace(result, verdict="fail", reason="; ".join(faults))
         if not self.options.check:

@@ -61,6 +61,7 @@ class Maker:
     def refuse_unfit(self, variant: Variant) -> None:
         """What this graph rules out."""
         name, subject = variant.name, self.subject
+        fitting.refuse_dynamic(subject.model, self.target)
         if variant.insists_on == STATIC.name and not subject.dataset.calibration:
             raise OnnxhoneError(f"{name} needs samples to measure ranges on", "give --data, or use int8-dynamic")
         if variant.insists_on == STATIC.name and self.options.check and subject.run.failure:
@@ -136,11 +137,12 @@ class Maker:
 
     def request(self, variant: Variant, wishes: Wishes, aim: float) -> Request:
         options, judge, samples = wishes.options, self.judge, self._samples
+        activations = self.target.activation_type
         return Request(
             variant,
             self.target,
             # Without a search, GPTQ is most of the job's time.
-            Settings(compensation_span=768 if options.search else 128).under(options),
+            Settings(compensation_span=768 if options.search else 128, activation_type=activations).under(options),
             wishes.selection,
             options.block_size,
             samples,
@@ -198,11 +200,9 @@ class Maker:
     def faults(self, written: ir.Model, wishes: Wishes) -> list[str]:
         """What is wrong with the file, as far as that shows without a run."""
         subject, check = self.subject, self.options.check
-        # A run on another runtime shows more than its rules do.
-        unrun = [target for target in self.targets if not check or (not target.child and target.is_timed)]
-        found = [fitting.broken_rules(written, subject.as_loaded, target) for target in unrun]
+        found = fitting.unfit(written, subject.as_loaded, self.targets, will_run=check)
         if check:
-            return [*verdict.faults(written, self._contract(wishes), self.judge), *filter(None, found)]
+            return [*verdict.faults(written, self._contract(wishes), self.judge), *found]
         return list(filter(None, [load_fault(written, lambda: subject.as_loaded, subject.ort), *found]))
 
 

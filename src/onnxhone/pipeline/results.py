@@ -1,6 +1,6 @@
 """What a job found."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -33,6 +33,17 @@ class SampleResult:
 
 
 @dataclass(frozen=True)
+class DeviceRun:
+    """What ran on a GPU or an NPU, or on its emulator."""
+
+    runtime: str
+    emulated: bool
+    samples: int
+    nodes: int  # Those on the device.
+    on_cpu: Mapping[str, int]  # Those that fell back, by operator.
+
+
+@dataclass(frozen=True)
 class Measurement:
     """A variant on one target."""
 
@@ -49,6 +60,7 @@ class Measurement:
     timing_noise: float = 0.0  # By what share the speed-up moved while it was measured.
     accepted_at: float | None = None  # If it failed on its agreement alone, a limit at which it would not.
     labelled: Labelled | None = None
+    device: DeviceRun | None = None
 
 
 class Judged:
@@ -110,6 +122,7 @@ class VariantResult(Judged):
     integer_layers: int | None = None  # As counted in a run on ONNX Runtime.
     notes: Sequence[str] = ()
     accepting_flags: str = ""  # Those with which the same command would accept a rejected variant.
+    oldest_runtime: str | None = None  # The first ONNX Runtime that loads the file, if that is known.
 
 
 @dataclass(frozen=True)

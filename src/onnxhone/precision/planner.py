@@ -12,10 +12,10 @@ from onnxhone.precision.plan import (
     STATIC,
 )
 from onnxhone.precision.planning import Quantized, Request
-from onnxhone.precision.search.candidates import FIRST_OPSETS, kernel_form
+from onnxhone.precision.search.candidates import FIRST_OPSETS, kernel_form, lowerings_need
 from onnxhone.precision.variants import Variant
 from onnxhone.targets.table import TARGETS
-from onnxhone.targets.target import Lowering, Target
+from onnxhone.targets.target import Target
 
 
 def has_wide_weights(model: ir.Model) -> bool:
@@ -27,7 +27,7 @@ def opset_needed(model: ir.Model, variant: Variant, has_data: bool, target: Targ
     """The lowest opset for the variant's forms, and the operator that asks for it."""
     forms = {kernel_form(variant, layer.kind, target) for layer in find_layers(unfused(model, variant)).values()}
     needs = [need for form, need in FIRST_OPSETS.items() if form in forms and (has_data or form != STATIC)]
-    needs += [FIRST_OPSETS[STATIC]] * (Lowering.DEQUANTIZE_WEIGHTS in target.lowerings and variant.is_integer)
+    needs += lowerings_need(variant, target)
     needs += [FIRST_OPSETS[STATIC]] * bool(variant.kernels and fake_quantizers(model))
     return max(needs, default=(7, "Mul with broadcasting"))
 

@@ -15,6 +15,7 @@ def _output_dict(output: OutputResult) -> dict[str, Any]:
 
 def measurement_dict(found: Measurement) -> dict[str, Any]:
     return picked(found, "target runtime verdict reason agreement labelled speedup milliseconds timing_noise") | {
+        "device": found.device,
         "outputs": list(map(_output_dict, found.outputs)),
         "worst_samples": [picked(sample, "label agreement") for sample in found.worst_samples],
     }
@@ -24,6 +25,7 @@ def _variant_dict(variant: VariantResult) -> dict[str, Any]:
     head = "variant path verdict reason size_bytes size speedup agreement labelled integer_layers notes"
     return picked(variant, head) | {
         "measurements": list(map(measurement_dict, variant.measurements)),
+        "oldest_runtime": variant.oldest_runtime,
         "plan_path": variant.plan_path,
         "layers": variant.plan and variant.plan.to_dict()["layers"],
     }

@@ -45,12 +45,19 @@ def _layer_lines(variant: VariantResult) -> Iterator[str]:
         yield f"the other reasons are in {variant.plan_path}"
 
 
+def oldest_runtime_text(variant: VariantResult) -> str:
+    if variant.oldest_runtime is None:
+        return "the oldest ONNX Runtime that loads it is unknown"
+    return f"it loads on ONNX Runtime from {variant.oldest_runtime} on"
+
+
 def _remarks(variant: VariantResult, command: str) -> Iterator[str]:
     if variant.reason:
         yield f"{variant.verdict}: {variant.reason}"
     if variant.labelled:
         yield str(variant.labelled)
     yield from variant.notes
+    yield oldest_runtime_text(variant)
     yield from _layer_lines(variant)
     if variant.accepting_flags:
         yield f"to accept it as it is: {command} {variant.accepting_flags}"

@@ -76,6 +76,8 @@ def _located(target: Target) -> Target:
 def targets_of(options: Options) -> list[Target]:
     """With the ONNX Runtime that the options ask for. A missing runtime or provider stops the job here."""
     targets, libraries = find_targets(options.target) or find_targets("ort"), options.custom_op_library
+    if options.runtime_version is not None:
+        targets = [_at_version(target.name, options.runtime_version) for target in targets]
     ort = OnnxRuntime(
         options.providers,
         [Path(path) for path in (libraries if isinstance(libraries, list | tuple) else [libraries])],  # type: ignore[arg-type]

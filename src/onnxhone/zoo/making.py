@@ -74,7 +74,7 @@ class _Maker:
             "folders": spelt(reads.folders),
             "suspected": spelt({path for path in reads.suspected - reads.files if path != entry.folder}),
             "packages": packages_behind(reads.libraries),
-            "runtimes": {target.name for target in job.targets if target.child},
+            "runtimes": {target.name for target in job.targets if target.child or target.device},
         }
         return {kind: {name: index.state(kind, name) for name in sorted(found)} for kind, found in names.items()}
 

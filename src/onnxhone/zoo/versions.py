@@ -40,6 +40,7 @@ def runtime_version(target: str, home: Path) -> str | None:
     from onnxhone.targets.table import TARGETS
 
     try:
-        return version_in(child, home) if target in TARGETS and (child := TARGETS[target].child) else None
+        runner = (TARGETS[target].child or TARGETS[target].device) if target in TARGETS else None
+        return version_in(runner, home) if runner else None
     except OnnxhoneError:
         return None

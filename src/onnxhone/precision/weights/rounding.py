@@ -9,6 +9,7 @@ _CHUNK_VALUES = 1 << 20  # More are faster, and take more memory.
 _COLUMNS_AT_ONCE = 32  # Trades small products for large ones.
 _SMALLEST_SCALE = 1e-20  # Keeps the product with an activation's scale a normal number.
 _FOUR_BIT_REACHES = (-8.0, -8.6, -9.3, -7.4, 7.0, 7.6)  # Codes that a block's largest weight may be mapped to.
+_POSITIVE_REACHES = (7.0, 7.5, 8.1, 6.6)
 
 
 def channel_scales(matrix: Array, limit: int) -> Array:
@@ -24,9 +25,9 @@ def in_blocks(matrix: Array, block: int) -> Array:
     return matrix.reshape(len(matrix), -1, block)
 
 
-def block_scales(matrix: Array, bits: int, block: int, importance: Array | None) -> Array:
+def block_scales(matrix: Array, bits: int, block: int, importance: Array | None, positive: bool = False) -> Array:
     """[channels, blocks]. Four bits are so few that it pays to try several scales, clipping and negative ones too."""
-    scales = []
+    scales, reaches = [], _POSITIVE_REACHES if positive else _FOUR_BIT_REACHES
     emphasis = None if importance is None else in_blocks(importance[None], block)
     for rows in _chunks(matrix):
         blocks = in_blocks(np.ascontiguousarray(matrix[rows]), block)
@@ -34,14 +35,14 @@ def block_scales(matrix: Array, bits: int, block: int, importance: Array | None)
         if bits == 8:
             scales.append(np.maximum(np.maximum(high, -low) / 127, _SMALLEST_SCALE))
             continue
-        peak = np.where(high > -low, high, low)
+        peak = np.maximum(high, -low * 7 / 8) if positive else np.where(high > -low, high, low)
         peak[np.abs(peak) < _SMALLEST_SCALE] = _SMALLEST_SCALE
         errors = []
-        for reach in _FOUR_BIT_REACHES:
+        for reach in reaches:
             exact = blocks * (reach / peak)[..., None]
             exact -= np.rint(exact).clip(-8, 7)
             errors.append(np.einsum("cbk,cbk->cb", exact, exact if emphasis is None else exact * emphasis) / reach**2)
-        scales.append(peak / np.float32(_FOUR_BIT_REACHES)[np.argmin(errors, axis=0)])  # type: ignore[index, arg-type]
+        scales.append(peak / np.float32(reaches)[np.argmin(errors, axis=0)])  # type: ignore[index, arg-type]
     return np.concatenate(scales, dtype=np.float32)
 
 

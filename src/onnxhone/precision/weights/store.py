@@ -14,7 +14,7 @@ from onnxhone.precision.graph.regions import exits
 from onnxhone.precision.plan import Form, Forms, Settings
 from onnxhone.precision.weights import rounding
 from onnxhone.precision.weights.once import Once
-from onnxhone.targets.target import FULL_LIMIT, Target
+from onnxhone.targets.target import FULL_LIMIT, Lowering, Target
 
 HALF_MAX = 65504.0
 MASK_IN_HALF = -32000.0  # Masks as well as the lowest float does, and two of them add up without overflow.
@@ -23,7 +23,7 @@ _BIAS_CODES = 2.0**27  # Leaves room in int32 for a clipped input range and for 
 
 @dataclass(frozen=True)
 class Rounded:
-    """Per channel, `codes` has the weight's shape. In blocks, it is [channels, blocks, bytes] and unsigned."""
+    """`codes` has the weight's shape; in blocks, unless it is int4, it is [channels, blocks, bytes] and unsigned."""
 
     codes: ir.TensorProtocol
     scales: Array  # [channels, blocks]
@@ -97,9 +97,10 @@ class WeightStore:
             matrix = tied[0].scaled_by_input(matrix, divisors)
         owner, moments = self._moments(tied, divisors) or (None, None)
         block = form.block or (0 if form.bits == 8 else weight.depth + weight.depth % 2)
+        is_standard = form.bits == 4 and Lowering.DEQUANTIZE_BLOCKS in self.target.lowerings
         if block:
             importance = moments.energy.mean(0) if moments else None
-            scales = rounding.block_scales(matrix, form.bits, block, importance)
+            scales = rounding.block_scales(matrix, form.bits, block, importance, positive=is_standard)
         else:
             scales = self._channel_scales(matrix, limit, tied, divisors)
         bounds = (-8, 7) if form.bits == 4 else (-limit, limit)
@@ -111,8 +112,10 @@ class WeightStore:
             codes = rounding.round_gptq(matrix, scales, block, bounds, moments, centred=has_bias)
             if has_bias:
                 shortfall = rounding.mean_error(matrix, codes, scales, block, moments.mean) * np.float32(owner.gain)
-        if block:
-            stored: Array = rounding.in_blocks(codes, block).view(np.uint8) + np.uint8(1 << form.bits - 1)
+        if is_standard:
+            stored: Array = weight.from_matrix(codes).astype(ir.DataType.INT4.numpy())
+        elif block:
+            stored = rounding.in_blocks(codes, block).view(np.uint8) + np.uint8(1 << form.bits - 1)
             stored = stored if form.bits == 8 else stored[..., 0::2] | stored[..., 1::2] << 4
         else:
             stored = weight.from_matrix(codes.view(np.uint8) + np.uint8(128) if unsigned else codes)

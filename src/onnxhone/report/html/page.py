@@ -12,7 +12,7 @@ from onnxhone.report.figures import byte_size, percent, times
 from onnxhone.report.html.layers import layer_view
 from onnxhone.report.html.markup import Content, Markup, aside, table, tag
 from onnxhone.report.html.tradeoffs import lowest_agreement, tradeoffs
-from onnxhone.report.terminal import NOISY, unseen_lines, why_nothing
+from onnxhone.report.terminal import NOISY, oldest_runtime_text, unseen_lines, why_nothing
 from onnxhone.samples.pool import some
 
 # The browser then runs no script and fetches nothing, whatever the page holds.
@@ -42,7 +42,7 @@ def _speedup(speedup: float | None) -> str:
 
 
 def _remarks(variant: VariantResult) -> str:
-    return " ".join(_sentence(text) for text in (variant.reason, *variant.notes) if text)
+    return " ".join(_sentence(text) for text in (variant.reason, *variant.notes, oldest_runtime_text(variant)) if text)
 
 
 def _recommendation(result: BuildResult) -> Markup:
