@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from onnxhone.measure.metrics.paired import Labelled
 from onnxhone.measure.reference import Reference, keep
 from onnxhone.measure.roles import NON_NUMBERS, Role
 from onnxhone.measure.score import LOST_WHOLE, Score
@@ -47,19 +48,28 @@ class HeldOutCheck:
         self._places: list[tuple[Reference, int]] = []
         self._worst: dict[int, tuple[Harm, list[Array]]] = {}  # The outputs to draw, by the sample's place.
         self._lock = threading.Lock()
+        self._answered = judge.labels and judge.labels.blank()
+        self._labelled: Labelled | None = None
+        self._labels_failure = ""
         self._score = self._look(judge.held_out)
         self._fooled = set() if exact else judge.stand_in.fools
         look = 0
         while self._is_open and (more := judge.further(look)):
             self._score, look = Score(self._roles, [*self._score.rows, *self._look(more).rows], Z_AGAIN), look + 1
             self._fooled = self._fooled and self._fooled & try_stand_in(more, self._roles, 1 - self._limit).fools
+        if judge.labels and self._answered:
+            self._labelled, self._labels_failure = judge.labels.compare(self._answered, run)
 
     def _look(self, reference: Reference) -> Score:
-        watch = partial(self._keep_if_worst, len(self._places)) if self._drawn else None
+        watch = partial(self._watch, len(self._places))
         self._places += [(reference, index) for index in range(len(reference.samples))]
         return reference.score(self._run, self._roles, "Judging on held-out samples", watch)
 
-    def _keep_if_worst(self, start: int, index: int, got: list[Array], tallies: list[Tally]) -> None:
+    def _watch(self, start: int, index: int, got: list[Array], tallies: list[Tally]) -> None:
+        if self._answered:
+            self._answered.note(self._sample(start + index), got)
+        if not self._drawn:
+            return
         with self._lock:
             self._worst[start + index] = _harm(tallies), got
             if len(self._worst) > _WORST_SAMPLES:
@@ -96,7 +106,7 @@ class HeldOutCheck:
 
     def _decide(self) -> tuple[Verdict, str]:
         score, worst = self._score, self._score.worst
-        if failure := self._failure():
+        if failure := ". ".join(filter(None, (self._failure(), self._labels_failure))):
             return "fail", failure
         if self._exact:
             return "pass", ""
@@ -124,9 +134,11 @@ class HeldOutCheck:
     def _accepted_at(self) -> float | None:
         worst = self._score.worst
         faults = {fault.what for fault in self._score.faults()}
-        if worst is None or faults.intersection(NON_NUMBERS):
+        if worst is None or faults.intersection(NON_NUMBERS) or self._labels_failure.startswith("it gives NaN"):
             return None
         highest = min(worst.value, 1 - LOST_WHOLE * bool(faults), *(1 - each.part_loss for each in self._score.by_role))
+        if self._labelled and self._labels_failure:
+            highest = min(highest, self._labelled.kept)
         return max(math.floor(highest * 1000), 1) / 1000
 
     def _sample_result(self, place: int) -> SampleResult:
@@ -164,6 +176,7 @@ class HeldOutCheck:
             outputs=outputs,
             worst_samples=list(map(self._sample_result, worst)),
             notes=notes,
+            labelled=self._labelled,
             accepted_at=self._accepted_at() if verdict == "fail" else None,
         )
 

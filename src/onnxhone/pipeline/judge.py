@@ -7,13 +7,14 @@ from itertools import compress
 from onnxhone.errors import OnnxhoneError
 from onnxhone.measure import variations
 from onnxhone.measure.differences import relative_error
+from onnxhone.measure.metrics.scoring import Labels
 from onnxhone.measure.reference import Reference, as_arrays
 from onnxhone.measure.roles import Role
 from onnxhone.measure.stand_in import StandIn, try_stand_in
 from onnxhone.measure.tasks.reading import Unjudged
 from onnxhone.model.shape_specs import parse_shapes
 from onnxhone.pipeline.subject import EXAMPLES, Subject
-from onnxhone.samples.draw import TEST_LIMIT
+from onnxhone.samples.draw import A_QUERY, TEST_LIMIT
 from onnxhone.samples.feeds import Sample
 from onnxhone.samples.generated import generate
 
@@ -30,6 +31,15 @@ class Judge:
         self.subject, self.options = subject, subject.options
         self.dataset = subject.dataset  # Its held-out samples grow with each further look.
         self._further: list[Reference] = []
+        self.labels = self._labels() if self.options.labels is not None and self.options.check else None
+
+    def _labels(self) -> Labels:
+        """At once, so that labels which do not fit stop the job before the long work."""
+        if self.dataset.state:
+            raise OnnxhoneError("--labels cannot score a model with --state", "leave out --labels")
+        if self.held_out is None:
+            raise OnnxhoneError("there are no held-out samples for --labels", "give --data or --test-data")
+        return Labels(self.subject.answer, self.held_out, self.dataset, self.roles, self.options, self.most_held_out)
 
     @cached_property
     def held_out(self) -> Reference | None:
@@ -38,9 +48,9 @@ class Judge:
     @cached_property
     def most_held_out(self) -> int:
         """How far a verdict goes on drawing."""
-        return min(
-            self.subject.affordable(self.dataset.held_out[0], _VERDICT_WORK), max(TEST_LIMIT, self.options.calib_limit)
-        )
+        typical = self.dataset.held_out[0]
+        most = max(TEST_LIMIT, self.options.calib_limit) * (1 if typical.query is None else A_QUERY)
+        return min(self.subject.affordable(typical, _VERDICT_WORK), most)
 
     def further(self, look: int) -> Reference | None:
         """The samples that a verdict's next look adds, counting from 0. None if there are no more."""

@@ -22,7 +22,7 @@ from onnxhone.samples.sources import Sources
 
 TEST_LIMIT = 2048  # Enough to settle a verdict. A higher calib_limit raises it too.
 _MOST_SURVEYED = 4096
-_A_QUERY, _MOST_GROWTH = 4, 8  # A query takes up this many samples of the limit, until the draw is so much larger.
+A_QUERY, _MOST_GROWTH = 4, 8  # A query takes up this many samples of the limit, until the draw is so much larger.
 
 
 def _completed(feeder: Feeder, sample: Sample) -> Feed:
@@ -51,7 +51,7 @@ class Draw:
         self._total = sum(map(len, self._groups))
         if rng:
             rng.shuffle(self._groups)
-        enough = sum(map(len, self._groups[: limit // _A_QUERY]))
+        enough = sum(map(len, self._groups[: limit // A_QUERY]))
         self.limit = max(limit, min(enough, _MOST_GROWTH * limit)) if name == "data" else limit
         self._keeps_queries = any(pool.sizes for pool in pools)
         self.seen: set[Hashable] = set()

@@ -32,7 +32,8 @@ class Extent(NamedTuple):
 class Frame(NamedTuple):
     """How an image lies in the model's input: a point of it goes to point * scale + offset. All are (x, y)."""
 
-    size: tuple[int, int]  # Of the input.
+    image: tuple[int, int]  # Its own size.
+    size: tuple[int, int]  # That of the input.
     scale: tuple[float, float] = (1, 1)
     offset: tuple[float, float] = (0, 0)
 
@@ -45,6 +46,7 @@ class Origin(NamedTuple):
     is_whole: bool = True  # Otherwise it is one clip of a longer recording.
     frame: Frame | None = None
     quote: Callable[[int, int], str] | None = None  # The part of a pair's second text from one token to another.
+    caption: "Origin | None" = None  # Of a picture that has its own.
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.line else str(self.file)

@@ -24,12 +24,16 @@ class Labelled:
     def drop(self) -> float:
         return (self.original - self.variant) * (-1 if self.metric == WORD_ERRORS else 1)
 
+    @property
+    def kept(self) -> float:
+        """Of what the original gets right."""
+        right = 1 - self.original if self.metric == WORD_ERRORS else self.original
+        return 1 - self.drop / right if right > 0 else float(self.drop <= 0)
+
     def failure(self, min_agreement: float) -> str:
-        """Why the variant fails, if it loses more of what the original gets right than both chance and the budget."""
-        is_sure, right = (
-            (self.low > 0, 1 - self.original) if self.metric == WORD_ERRORS else (self.high < 0, self.original)
-        )
-        if not is_sure or self.drop <= (1 - min_agreement) * right:
+        """Why the variant fails, if its drop is beyond both chance and the budget."""
+        is_sure = self.low > 0 if self.metric == WORD_ERRORS else self.high < 0
+        if not is_sure or self.kept >= min_agreement:
             return ""
         change = f"{self.metric} goes from {self.original:.3f} to {self.variant:.3f}"
         return f"its {change}, which is worse by more than both chance and --min-agreement allow"

@@ -2,9 +2,13 @@
 
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 from onnxhone.errors import OnnxhoneError
+from onnxhone.measure.metrics.metric import Metric
 from onnxhone.measure.metrics.paired import WORD_ERRORS, Labelled, paired
+from onnxhone.measure.tasks.text import Text, is_special
+from onnxhone.model.tensors import Array
 from onnxhone.options import Options
 from onnxhone.progress import say
 from onnxhone.samples.feeds import Sample
@@ -35,7 +39,7 @@ class Transcripts:
     """The true texts of some samples. Labels that do not fit them are refused here, before any model runs."""
 
     def __init__(self, options: Options, samples: Sequence[Sample]) -> None:
-        labels = [label for own in read_labels(options, samples, TRANSCRIPTS, may_be_blank=True) for label in own]
+        labels = read_labels(options, samples, TRANSCRIPTS, may_be_blank=True)
         origins = [origin for sample in samples for origin in sample.origins]
         for origin, label in zip(origins, labels, strict=True):
             if not isinstance(label, str | int | float):
@@ -54,6 +58,26 @@ class Transcripts:
         rows = [row for row in zip(self._truths, original, variant, strict=True) if row[0] is not None]
         ours, totals = zip(*(word_errors(truth or "", text) for truth, text, _ in rows), strict=True)
         return paired(WORD_ERRORS, ours, [word_errors(truth or "", text)[0] for truth, _, text in rows], totals)
+
+
+class Decoded(Metric):
+    """What a CTC model spells."""
+
+    def settle(self) -> None:
+        if not self.role.names:
+            raise self.unfit("nothing gives its alphabet", "put its config.json and vocab.json beside it")
+        self._transcripts = Transcripts(self.options, self.samples)
+
+    def read(self, sample: Sample, outputs: Sequence[Array]) -> Sequence[Any]:
+        assert isinstance(self.role.reading, Text)
+        lines = (
+            [self.role.names.get(key, "") for key in line]
+            for line in self.role.reading.lines(self.role.answer(outputs))
+        )
+        return ["".join(token for token in line if not is_special(token)) for line in lines]
+
+    def compare(self, original: Sequence[Any], variant: Sequence[Any]) -> Labelled:
+        return self._transcripts.compare(original, [text or "" for text in variant])
 
 
 def word_error_rates(

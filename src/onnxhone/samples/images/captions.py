@@ -29,6 +29,7 @@ _CAPTIONS = AnyOf(("caption", "captions", "text", "sentence", "description", "pr
 class Captioned(NamedTuple):
     image: Path
     caption: Row
+    is_own: bool = True
 
 
 def halves(feeder: Feeder) -> tuple[Feeder, Feeder]:
@@ -60,7 +61,7 @@ def _listed(table: Path, images: Sequence[Path], column: Choice) -> list[Caption
         texts = [text.strip() for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
         listed += [(name, (Origin(table, row.line), (text,))) for text in texts if text]
     near = images or _beside(table, (name for name, _ in listed))
-    found = matched(listed, near)
+    found = matched(listed, near, table.parent)
     if not found:
         raise OnnxhoneError(
             f"{table} has no caption for any picture: it names {some([repr(name) for name, _ in listed], 3) or 'none'}",
@@ -93,17 +94,23 @@ def captioned(images: Sequence[Path], files: Sequence[Path], column: Choice) -> 
         )
     if bare and not loose:
         say(f"leaving out {count(len(bare), 'image')} without a caption: {some(list(map(str, bare)), 3)}")
-    return found + [Captioned(image, loose[at % len(loose)]) for at, image in enumerate(bare if loose else ())]
+    return found + [
+        Captioned(image, loose[at % len(loose)], len(loose) == len(bare))
+        for at, image in enumerate(bare if loose else ())
+    ]
 
 
 def _joined(*reads: Callable[[], Feed]) -> Feed:
     return {name: array for read in reads for name, array in read().items()}
 
 
-def _sample(images: Sequence[Path], texts: Sequence[Row], preparer: Preparer, encoder: Encoder) -> Sample | None:
-    if (pictures := image_sample(images, preparer)) is None or (words := encoder.sample(texts)) is None:
+def _sample(pairs: Sequence[Captioned], texts: Sequence[Row], preparer: Preparer, encoder: Encoder) -> Sample | None:
+    pictures = image_sample([each.image for each in pairs], preparer)
+    if pictures is None or (words := encoder.sample(texts)) is None:
         return None
-    return replace(pictures, read=partial(_joined, pictures.read, words.read))
+    captions = {each.image: each.caption[0] for each in pairs if each.is_own}
+    origins = [origin._replace(caption=captions.get(origin.file)) for origin in pictures.origins]
+    return replace(pictures, read=partial(_joined, pictures.read, words.read), origins=origins)
 
 
 def read_captioned(
@@ -114,8 +121,9 @@ def read_captioned(
 
     def candidate(batch: Sequence[Captioned]) -> Callable[[], Sample | None]:
         others = (rng or random.Random(0)).sample(distinct, min(texts, len(distinct))) if texts > 1 else []
-        rows = {row[1]: row for row in [*(each.caption for each in batch), *others]}
-        return partial(_sample, [each.image for each in batch], list(rows.values())[:texts], preparer, encoder)
+        own = [each.caption for each in batch]
+        rows = own + [row for row in others if all(row[1] != taken[1] for taken in own)]
+        return partial(_sample, batch, rows[:texts], preparer, encoder)
 
     return Pool(
         list(map(candidate, batches(pairs, preparer.layout.batch))),

@@ -90,7 +90,7 @@ _MOVING = {"crop": _crop, "letterbox": _pad}
 
 
 def shaped(image: "Image", steps: Sequence[Step]) -> tuple["Image", Frame]:
-    scale, offset = np.ones(2), np.zeros(2)
+    own, scale, offset = image.size, np.ones(2), np.zeros(2)
     for step in steps:
         if step.name in _SCALING:
             before, image = image.size, _SCALING[step.name](image, step)
@@ -98,7 +98,7 @@ def shaped(image: "Image", steps: Sequence[Step]) -> tuple["Image", Frame]:
         if step.name in _MOVING:
             image, corner = _MOVING[step.name](image, step)
             offset += corner
-    return image, Frame(image.size, (float(scale[0]), float(scale[1])), (float(offset[0]), float(offset[1])))
+    return image, Frame(own, image.size, (float(scale[0]), float(scale[1])), (float(offset[0]), float(offset[1])))
 
 
 def sized(step: Step, height: int | None, width: int | None) -> Step | None:

@@ -141,4 +141,4 @@ class ImageProcessor:
             return None
         real = arrays["pixel_mask"][row] if "pixel_mask" in arrays else np.ones(arrays[_PIXELS].shape[2:])
         width, height = int(real[0].sum()), int(real[:, 0].sum())
-        return Frame((width, height), (width / image.width, height / image.height))
+        return Frame(image.size, (width, height), (width / image.width, height / image.height))

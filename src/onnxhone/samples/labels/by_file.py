@@ -1,5 +1,6 @@
 """Tables that say something of each file, such as its class, caption or transcript."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -58,21 +59,28 @@ def entries_in(path: Path, column: AnyOf) -> list[Entry]:
     return list(entries(path, keyed_rows(path, _KEYS) or rows_in(path, "1"), column))
 
 
-def matched(listed: Sequence[Entry], files: Iterable[Path]) -> dict[Path, list[Any]]:
-    """What is said of each file: under the longest end of its path, or else under its name, if that is unique."""
-    by_end, by_name, ends_of = defaultdict(list), defaultdict(list), defaultdict(set)
+def _parts(name: str | Path) -> tuple[str, ...]:
+    return PurePosixPath(os.path.normpath(str(name).strip().replace("\\", "/")).replace("\\", "/")).parts
+
+
+def matched(listed: Sequence[Entry], files: Iterable[Path], home: Path) -> dict[Path, list[Any]]:
+    """What is said of each file, with or without its suffix.
+
+    It is found by its path from `home`; or else by the longest end of its path, or its name, that is no other's.
+    """
+    by_path, by_end, by_name = defaultdict(list), defaultdict(list), defaultdict(set)
     for name, value in listed:
-        parts = tuple(part for part in PurePosixPath(name.strip().replace("\\", "/")).parts if part != "..")
-        by_end[parts].append(value)
-        by_name[parts[-1:]].append(value)
-        ends_of[parts[-1:]].add(parts)
-    files = set(files)
-    names, found = Counter(file.name for file in files), {}
-    for file in files:
-        whole = [file.absolute().parts, file.absolute().with_suffix("").parts]
-        ends = (parts[start:] for start in range(len(whole[0])) for parts in whole)
-        if end := next((end for end in ends if end in by_end), None):
+        by_path[_parts(home.absolute().joinpath(*_parts(name)))].append(value)
+        by_end[end := tuple(part for part in _parts(name) if part != "..")].append(value)
+        by_name[end[-1:]].add(end)
+    paths = {file: (_parts(file.absolute()), _parts(file.absolute().with_suffix(""))) for file in files}
+    ends = {file: [parts[start:] for start in range(len(own[0])) for parts in own] for file, own in paths.items()}
+    sharing, found = Counter(end for own in ends.values() for end in set(own)), {}
+    for file, own in ends.items():
+        if path := next((path for path in paths[file] if path in by_path), None):
+            found[file] = by_path[path]
+        elif end := next((end for end in own if end in by_end and sharing[end] == 1), ()):
             found[file] = by_end[end]
-        elif names[file.name] == 1 == len(ends_of.get((file.name,), ())):
-            found[file] = by_name[file.name,]
+        elif sharing[file.name,] == 1 == len(named := by_name.get((file.name,), ())):
+            found[file] = by_end[min(named)]
     return found

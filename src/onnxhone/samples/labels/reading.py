@@ -8,15 +8,14 @@ from onnxhone.arguments import is_label_file
 from onnxhone.errors import OnnxhoneError
 from onnxhone.options import Options
 from onnxhone.samples.feeds import Origin, Sample
-from onnxhone.samples.labels.by_file import Entry, entries_in, matched
+from onnxhone.samples.labels.by_file import FILES, Entry, entries_in, matched
 from onnxhone.samples.labels.coco import coco_entries
 from onnxhone.samples.pool import count, some
 from onnxhone.samples.sources import find
-from onnxhone.samples.text.columns import AnyOf
+from onnxhone.samples.text.columns import AnyOf, Choice
 from onnxhone.samples.text.tables import rows_in
 
 FOLDERS = "folders"
-CLASSES = AnyOf(("label", "labels", "class", "category", "target"))
 TRANSCRIPTS = AnyOf(("text", "transcript", "transcription", "sentence", "normalized_text", "caption", "label"))
 _EXAMPLES = 3
 
@@ -32,7 +31,14 @@ def label_files(options: Options) -> list[Path]:
 
 
 def _in_column(options: Options, origins: Sequence[Origin]) -> dict[Origin, Any]:
-    column, cells = str(options.labels), {}
+    if captions := {origin: origin.caption for origin in origins if origin.caption}:
+        found = _cells(str(options.labels), FILES, list(captions.values()))
+        return {origin: found[origin.caption] if origin.caption else None for origin in origins}
+    return _cells(str(options.labels), options.text_column, origins)
+
+
+def _cells(column: str, texts: Choice, origins: Sequence[Origin]) -> dict[Origin, Any]:
+    cells = {}
     if lone := next((origin for origin in origins if not origin.line), None):
         raise OnnxhoneError(
             f"--labels {column} names a column, but {lone} is not a row of a table",
@@ -40,7 +46,7 @@ def _in_column(options: Options, origins: Sequence[Origin]) -> dict[Origin, Any]
         )
     for file in dict.fromkeys(origin.file for origin in origins):
         wanted = {origin.line for origin in origins if origin.file == file}
-        for row in rows_in(file, options.text_column):
+        for row in rows_in(file, texts):
             if row.line in wanted and (place := row.place(column)) is not None:
                 cells[file, row.line] = row.cell(place)
         if not any((file, line) in cells for line in wanted):
@@ -80,13 +86,13 @@ def _by_file(path: Path, files: Sequence[Path], origins: Sequence[Origin], colum
         listed = _in_folder(files, path)
     else:
         listed = coco_entries(path) if path.suffix.lower() == ".json" else entries_in(path, column)
-    said = matched(listed, (origin.file for origin in origins))
+    said = matched(listed, (origin.file for origin in origins), path if path.is_dir() else path.parent)
     if not said:
         names = some([repr(name) for name, _ in listed], _EXAMPLES) or "none"
         raise OnnxhoneError(
             f"the labels in {path} match no sample: it names {names}, "
             f"and the samples are {some(list(map(str, origins)), _EXAMPLES)}",
-            "name each file as it is called in the data",
+            "name each file as it is called in the data, with its folder if others have its name",
         )
     for file, values in said.items():
         if any(value != values[0] for value in values):
@@ -100,9 +106,7 @@ def class_folders(options: Options) -> list[str]:
     return sorted({file.absolute().parent.name for file in files if file.suffix.lower() not in (".txt", ".csv")})
 
 
-def read_labels(
-    options: Options, samples: Sequence[Sample], column: AnyOf, may_be_blank: bool = False
-) -> list[list[Any]]:
+def read_labels(options: Options, samples: Sequence[Sample], column: AnyOf, may_be_blank: bool = False) -> list[Any]:
     """For each row of each sample. `column` is sought in a table by file name."""
     if bare := next((sample for sample in samples if not sample.origins), None):
         raise OnnxhoneError(
@@ -123,4 +127,4 @@ def read_labels(
             + some(missing, _EXAMPLES),
             "label them, or give the labelled ones alone as --test-data",
         )
-    return [[labels[origin] for origin in sample.origins] for sample in samples]
+    return [labels[origin] for origin in origins]

@@ -103,7 +103,9 @@ def _anchor_level(members: list[int], examples: Sequence[Arrays]) -> _Level | No
 
 
 class Dense(Detector):
-    def __init__(self, levels: Sequence[_Level], examples: Sequence[Arrays]) -> None:
+    def __init__(self, levels: Sequence[_Level], examples: Sequence[Arrays], overlaps: bool) -> None:
+        self.decodes = {level.geometry.form for level in levels} in ({"corners"}, {"centre"})
+        self.overlaps = overlaps
         self._levels, self.outputs = levels, sorted(index for level in levels for index in level.members)
         self.classes = range(max(len(level.classes) for level in levels))
         self.settle(examples)
@@ -127,7 +129,7 @@ def anchor_head(examples: Sequence[Arrays], candidates: Sequence[int]) -> Detect
         if len(tables) == len(examples) and len({rows.shape[1] for rows in tables}) == 1:
             by_anchors.setdefault(tuple(map(len, tables)), []).append(index)
     levels = [level for members in by_anchors.values() if (level := _anchor_level(members, examples))]
-    return Dense(levels, examples) if levels else None
+    return Dense(levels, examples, overlaps=True) if levels else None
 
 
 def query_head(examples: Sequence[Arrays], logits: int, boxes: int) -> Detector:
@@ -140,4 +142,5 @@ def query_head(examples: Sequence[Arrays], logits: int, boxes: int) -> Detector:
         return np.concatenate([arrays[boxes].reshape(-1, 4), scores], axis=1, dtype=np.float32)
 
     geometry = Geometry.of(np.concatenate([example[boxes].reshape(-1, 4) for example in examples]))
-    return Dense([_Level([logits, boxes], read, np.arange(width - rivals) + 4, None, np.arange(4), geometry)], examples)
+    level = _Level([logits, boxes], read, np.arange(width - rivals) + 4, None, np.arange(4), geometry)
+    return Dense([level], examples, overlaps=False)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from onnxhone.measure.tally import Parts, Tally
-from onnxhone.measure.tasks.detect.geometry import corners, iou
+from onnxhone.measure.tasks.detect.geometry import corners, in_pixels, suppressed
 from onnxhone.measure.tasks.drawing import Scene, colour
 from onnxhone.measure.tasks.reading import Example, Reading, closeness
 from onnxhone.model.tensors import Array
@@ -52,6 +52,8 @@ class Detector(Reading[Arrays]):
 
     outputs: list[int]
     thresholds: Array
+    decodes: bool  # Whether its boxes are places in the picture, and not offsets for a decoder.
+    overlaps = False  # Whether it gives one object many boxes, of which the application keeps the best.
 
     def settle(self, examples: Iterable[Arrays]) -> None:
         """The user's threshold is unknown, so several count: those usual for a detector as sure of itself as this."""
@@ -65,6 +67,12 @@ class Detector(Reading[Arrays]):
 
     def shown(self, answer: Arrays, scene: Scene) -> Shown | None:
         raise NotImplementedError
+
+    def decoded(self, answer: Arrays) -> Shown:
+        """The first picture's detections, if it `decodes`."""
+        found = self.shown(answer, Scene({}, None))
+        assert found is not None
+        return found
 
     def compare(self, expected: Example[Arrays], got: Arrays) -> Tally:
         own, invented = self.pairs(expected.answer, got), self.pairs(got, expected.answer)
@@ -93,15 +101,10 @@ class Detector(Reading[Arrays]):
         labels, scores, boxes, form = found
         left = np.argsort(-scores)[: np.count_nonzero(scores > self.thresholds[0])]
         canvas = scene.canvas()
-        in_pixels = np.median(np.abs(boxes[left, :4]).max(1)) > 2 if len(left) else False
-        scale = np.divide(canvas.size, scene.size if in_pixels and scene.size else 1)
-        for _ in range(min(len(left), _MOST_DRAWN)):
-            best, left = left[0], left[1:]
+        scale = np.divide(canvas.size, scene.size if in_pixels(boxes[left]) and scene.size else 1)
+        for best in suppressed(boxes, labels, form, left, LEAST_IOU, _MOST_DRAWN):
             low, high = np.sort([(corner * scale).clip(-1e3, 1e3) for corner in corners(boxes[best], form)], axis=0)
             pen, ink = ImageDraw.Draw(canvas), colour(int(labels[best]))
             pen.rectangle([*low.tolist(), *high.tolist()], outline=ink, width=2)
             pen.text((max(low[0], 0) + 3, max(low[1] - 11, 0)), f"{labels[best]}: {scores[best]:.2f}", ink)
-            left = left[(iou(boxes[best], boxes[left], form) < LEAST_IOU) | (labels[left] != labels[best])]
-            if not len(left):
-                break
         return canvas

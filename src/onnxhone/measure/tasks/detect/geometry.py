@@ -36,6 +36,21 @@ def iou(ours: Array, theirs: Array, form: str) -> Array:
     )
 
 
+def in_pixels(boxes: Array) -> bool:
+    """Otherwise they are shares of the picture's sides."""
+    return bool(len(boxes) and np.median(np.abs(boxes[:, :4]).max(1)) > 2)
+
+
+def suppressed(boxes: Array, labels: Array, form: str, order: Array, overlap: float, most: int) -> Array:
+    """The first rows of the order, without those that overlap an earlier one of their class so much."""
+    kept: list[int] = []
+    while len(order) and len(kept) < most:
+        best, order = order[0], order[1:]
+        kept.append(best)
+        order = order[(labels[order] != labels[best]) | (iou(boxes[best], boxes[order], form) < overlap)]
+    return np.array(kept, int)
+
+
 @dataclass(frozen=True)
 class Geometry:
     """The columns that place a detection: its box, then any keypoints, angle or mask coefficients."""

@@ -90,6 +90,7 @@ class Listed(Detector):
     def __init__(self, layout: _ListLayout, examples: Sequence[Arrays]) -> None:
         self._layout, self.outputs = layout, sorted([*layout.members, *layout.masks])
         self._geometry = Geometry.of(np.concatenate([layout.read(example).places for example in examples]))
+        self.decodes = self._geometry.form is not None
         self.settle(examples)
 
     def lines_up(self, ours: Array, theirs: Array) -> bool:
