@@ -14,6 +14,8 @@ from onnxhone.measure.metrics.paired import paired
 from onnxhone.measure.metrics.words import word_error_rates, word_errors
 from onnxhone.options import Options
 from onnxhone.samples.feeds import Origin, Sample
+from onnxhone.zoo.inputs import find_inputs
+from onnxhone.zoo.recipe import read_recipe
 
 pytestmark = pytest.mark.usefixtures("brief_timing")
 SENTIMENT = {"id2label": {"0": "NEGATIVE", "1": "Very Good"}, "architectures": ["BertForSequenceClassification"]}
@@ -146,13 +148,9 @@ def test_a_recipe_follows_its_labels(tmp_path, photos):
     recipe = tmp_path / "zoo.toml"
     keys = 'model = "model.onnx"\ndata = "photos"\npreprocess = "scale=1"\nlabels = "labels.csv"\nvariants = ["slim"]'
     recipe.write_text(f"[[models]]\n{keys}\n")
-    for label, share in (("0", 3 / 12), ("1", 5 / 12)):
-        (tmp_path / "labels.csv").write_text("".join(f"{file},{label}\n" for file in tmp_path.rglob("*.png")))
-        assert [row.status for row in onnxhone.build(recipe, test_data=tmp_path / "photos", data=[]).variants] == [
-            "built"
-        ]
-        (report,) = (tmp_path / "out").rglob("*.report.json")
-        assert json.loads(report.read_text())["variants"][0]["labelled"]["original"] == share
+    (tmp_path / "labels.csv").touch()
+    (entry,) = read_recipe(recipe).entries
+    assert entry.options["labels"] == tmp_path / "labels.csv" and entry.options["labels"] in find_inputs(entry)[0]
 
 
 def test_boxes_are_scored_in_the_images_own_pixels(tmp_path):

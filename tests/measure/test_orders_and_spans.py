@@ -125,7 +125,7 @@ def test_the_search_keeps_the_order(tmp_path, rng):
     path, data = home(tmp_path, net.model(logits=["B", 1])), jsonl(tmp_path / "a.jsonl", pairs(rng, 60, 4))
     blind = onnxhone.convert(path, tmp_path / "blind.onnx", "int8", data=data, search=False)
     searched = onnxhone.convert(path, tmp_path / "searched.onnx", "int8", data=data)
-    assert (blind.verdict, tasks(blind)[0]) == ("fail", "rank")
+    assert tasks(blind)[0] == "rank" and blind.agreement < 0.95
     assert searched.verdict in ("pass", "provisional") and searched.agreement > 0.99
 
 

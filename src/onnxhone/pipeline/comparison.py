@@ -18,6 +18,7 @@ from onnxhone.pipeline import verdict
 from onnxhone.pipeline.judge import Judge
 from onnxhone.pipeline.results import Judged, Measurement, Verdict
 from onnxhone.pipeline.running import adapted
+from onnxhone.precision.retype import truly_half
 from onnxhone.targets.ort import RuntimeFailure
 from onnxhone.targets.target import Target
 
@@ -97,7 +98,7 @@ class Other:
     def _with_errors(self, found: Comparison, judge: Judge, target: Target, layers: bool) -> Comparison:
         reference = judge.reference
         assert reference is not None  # The model was timed on it.
-        model = verdict.truly_half(self.model) or self.model
+        model = truly_half(self.model) or self.model
         names = [name_of(value) for value in judge.subject.model.graph.outputs]
         try:
             with target.runtime.load(self._stored if target.child else model) as run:

@@ -40,7 +40,7 @@ def _drawing(role: Role, reference: Reference, index: int, variant: Reference) -
 class HeldOutCheck:
     """An `exact` variant has been shown to give the original's values already, so it can only fail here."""
 
-    def __init__(self, run: Run, judge: Judge, exact: bool) -> None:
+    def __init__(self, run: Run, judge: Judge, exact: bool, draws: bool = True) -> None:
         assert judge.held_out is not None
         self._run, self._judge, self._exact, self._roles = run, judge, exact, judge.judging_roles
         self._limit = judge.options.min_agreement
@@ -48,13 +48,13 @@ class HeldOutCheck:
         self._places: list[tuple[Reference, int]] = []
         self._worst: dict[int, tuple[Harm, list[Array]]] = {}  # The outputs to draw, by the sample's place.
         self._lock = threading.Lock()
-        self._answered = judge.labels and judge.labels.blank()
+        self._answered = judge.labels.blank() if judge.labels and draws else None
         self._labelled: Labelled | None = None
         self._labels_failure = ""
         self._score = self._look(judge.held_out)
         self._fooled = set() if exact else judge.stand_in.fools
         look = 0
-        while self._is_open and (more := judge.further(look)):
+        while draws and self._is_open and (more := judge.further(look)):
             self._score, look = Score(self._roles, [*self._score.rows, *self._look(more).rows], Z_AGAIN), look + 1
             self._fooled = self._fooled and self._fooled & try_stand_in(more, self._roles, 1 - self._limit).fools
         if judge.labels and self._answered:

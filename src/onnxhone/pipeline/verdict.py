@@ -14,12 +14,12 @@ from onnxhone.measure.reference import Reference
 from onnxhone.measure.roles import NON_NUMBERS
 from onnxhone.model.contract import Contract, checker_complaint
 from onnxhone.model.io import hub
-from onnxhone.model.shapes import infer_shapes
+from onnxhone.pipeline import devices
 from onnxhone.pipeline.held_out import HeldOutCheck
 from onnxhone.pipeline.judge import Judge
 from onnxhone.pipeline.results import Measurement, Verdict
 from onnxhone.pipeline.running import adapted
-from onnxhone.precision.retype import has_half, widened
+from onnxhone.precision.retype import has_half, truly_half
 from onnxhone.samples.feeds import Feed, Run
 from onnxhone.targets.ort import RuntimeFailure
 from onnxhone.targets.target import Target
@@ -28,13 +28,6 @@ _GROSS_ERROR = 0.25
 _VARIATION_LEEWAY, _VARIATION_FLOOR = 5, 0.05  # So few samples can only show that a shape breaks the variant.
 _UNOPTIMIZED = "judged and timed with ONNX Runtime's graph optimizations off, as the original needs"
 SEVERITY: Sequence[Verdict] = ("pass", "provisional", "unverified", "fail")
-
-
-def truly_half(model: ir.Model) -> ir.Model | None:
-    """The model with every fp16 value really rounded, which ONNX Runtime's CPU kernels would skip."""
-    typed = model.clone()
-    infer_shapes(typed)
-    return widened(typed, keep_rounding=True) if has_half(typed) else None
 
 
 def _without_data(run: Run, judge: Judge, blank: Measurement, exact: bool) -> Measurement:
@@ -117,19 +110,13 @@ def _run_on(
 
 def measure(path: Path | ir.Model, model: ir.Model, judge: Judge, target: Target, exact: bool = False) -> Measurement:
     """`model` is what the file holds. An `exact` one has been shown to give the original's values already."""
-    absent = [f"not run on {target.absent_hardware}"] if target.absent_hardware else []
-    blank = Measurement(target.name, target.runtime.name, "unverified", notes=absent)
-    if not target.is_timed:  # Its rules are all that we have of it.
-        findings = target.rules.findings(model)
-        if grave := [str(finding) for finding in findings if finding.effect != "slow"]:
-            return replace(
-                blank, verdict="fail", reason=f"it breaks {target.absent_hardware}'s rules. {'; '.join(grave)}"
-            )
-        blank = replace(blank, notes=[*absent, *(f"on {target.absent_hardware}, {finding}" for finding in findings)])
+    blank = devices.by_rules(Measurement(target.name, target.runtime.name, "unverified"), model, target)
+    if blank.verdict == "fail":
+        return blank
     if judge.subject.run.failure:
         return replace(blank, reason=f"the original does not run here. {judge.subject.run.failure}")
     try:
-        found = _run_on(target, path, model, judge, blank, exact)
+        found = devices.on_device(_run_on(target, path, model, judge, blank, exact), path, model, judge, target)
         unoptimized = not (target.ort.optimize or target.child)
         return replace(found, notes=[*found.notes, *[_UNOPTIMIZED] * unoptimized])
     except RuntimeFailure as failure:
