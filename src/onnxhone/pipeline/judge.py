@@ -33,7 +33,7 @@ class Judge:
         self._further: list[Reference] = []
         self.labels = self._labels() if self.options.labels is not None and self.options.check else None
 
-    def _labels(self) -> Labels:
+    def _labels(self) -> Labels | None:
         """At once, so that labels which do not fit stop the job before the long work."""
         if self.dataset.state:
             raise OnnxhoneError("--labels cannot score a model with --state", "leave out --labels")

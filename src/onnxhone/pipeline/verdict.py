@@ -30,7 +30,7 @@ _UNOPTIMIZED = "judged and timed with ONNX Runtime's graph optimizations off, as
 SEVERITY: Sequence[Verdict] = ("pass", "provisional", "unverified", "fail")
 
 
-def _without_data(run: Run, judge: Judge, blank: Measurement, exact: bool) -> Measurement:
+def without_data(run: Run, judge: Judge, blank: Measurement, exact: bool) -> Measurement:
     if judge.generated is not None:
         score = judge.generated.score(run, judge.judging_roles)
         if (fault := next(score.faults(), None)) or score.plain_error > _GROSS_ERROR:
@@ -44,7 +44,7 @@ def _without_data(run: Run, judge: Judge, blank: Measurement, exact: bool) -> Me
     return replace(blank, verdict="pass" if exact else "unverified", reason="" if exact else reason)
 
 
-def _variation_fault(run: Run, judge: Judge, where: str) -> str | None:
+def variation_fault(run: Run, judge: Judge, where: str) -> str | None:
     allowed = max(_VARIATION_LEEWAY * (1 - judge.options.min_agreement), _VARIATION_FLOOR)
     try:
         score = judge.variations[where].score(run, judge.judging_roles)
@@ -87,13 +87,13 @@ def _run_on(
         run = as_written if rounded is None else start(rounded)
         with np.errstate(all="ignore"):
             if judge.held_out is None:
-                found = _without_data(run, judge, blank, exact)
+                found = without_data(run, judge, blank, exact)
             else:
                 found = HeldOutCheck(run, judge, exact).measurement(blank, is_half=not exact and has_half(model))
         base = _original_on(target, judge, threads, loaded)
         for where, each in product(judge.variations, dict.fromkeys((run, as_written))):
-            if found.verdict != "fail" and (fault := _variation_fault(each, judge, where)):
-                if native or (base is not None and not _variation_fault(base, judge, where)):
+            if found.verdict != "fail" and (fault := variation_fault(each, judge, where)):
+                if native or (base is not None and not variation_fault(base, judge, where)):
                     found = replace(found, verdict="fail", reason=fault)
                 else:
                     note = f"on {runtime.title}, neither it nor the original works {where}"
