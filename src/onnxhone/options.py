@@ -110,7 +110,7 @@ class Options(PlanOptions):
     threads: int = _verdict(1, kinds.WHOLE, "to time the models with", "N")
     min_agreement: float = _verdict(0.99, kinds.NUMBER, "the share of the original's answers to keep", "SHARE")
     task: TaskChoice = _verdict(
-        None, kinds.NAMED, "how outputs are read, such as classify, detect or embed; worked out by default",
+        None, kinds.NAMED, "how outputs are read, such as classify, detect, rank or generate; worked out by default",
         "[OUTPUT=]TASK", action="append")
     check: bool = True  # Only `convert` may turn it off.
 
@@ -120,6 +120,9 @@ class Options(PlanOptions):
     opset: int | None = _file(None, kinds.WHOLE, "write this opset, and use only what it allows", "N")
     skip_padding: bool = _file(
         False, kinds.SWITCH, "the caller reads no output at a masked position, so leave zeros there and save the work")
+    layout: str = _file(
+        "same", kinds.TEXT, "the names of the files in an output folder: the input's, or that library's",
+        choices=("same", "transformers.js"), per_variant=True)
     save_as_external_data: bool = _file(
         False, kinds.SWITCH, "put the weights in a data file, as happens anyway past 2 GB", per_variant=True)
 

@@ -11,11 +11,11 @@ from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.load import Source
 from onnxhone.model.io.save import check_writable
 from onnxhone.options import Data, FilePath, Options
-from onnxhone.pipeline.job import Job
 from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.pipeline.results import BuildResult
 from onnxhone.precision.variants import DEFAULT_VARIANTS, find_variants
 from onnxhone.report.files import write_reports
+from onnxhone.whole.opening import open_job
 from onnxhone.zoo.recipe import is_recipe
 from onnxhone.zoo.records import ZooResult
 
@@ -28,7 +28,7 @@ def build_model(
     if not chosen.check:
         raise OnnxhoneError("build always checks its variants", "use convert to skip the check")
     check_writable(folder)
-    job = Job(model, chosen)
+    job = open_job(model, chosen)
     shelf, claim = Shelf(folder), job.outlet.claim(folder, job.subject.as_loaded)
     outputs = [(variant, job.outlet.path_in(folder, variant)) for variant in wanted]
     with claim.held():

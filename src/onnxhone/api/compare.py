@@ -6,10 +6,10 @@ from onnxhone import progress
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.load import Source
 from onnxhone.options import Data, Options
-from onnxhone.pipeline.comparison import CompareResult, Other
-from onnxhone.pipeline.judge import Judge
-from onnxhone.pipeline.subject import Subject
+from onnxhone.pipeline.comparison import CompareResult
+from onnxhone.pipeline.outputs.outlet import Outlet
 from onnxhone.targets.table import targets_of
+from onnxhone.whole.opening import Opened
 
 
 def compare(
@@ -23,11 +23,13 @@ def compare(
         raise OnnxhoneError("there is nothing to compare the original with", "give one or more models after it")
     chosen = Options.of({"data": data, **options})
     targets = targets_of(chosen)
-    candidates = [Other(source, number) for number, source in enumerate(others, 1)]
-    subject = Subject(original, chosen, targets[0].ort, calibrating=False)
-    judge, comparisons = Judge(subject), []
+    opened = Opened.of(original, chosen)
+    candidates = [opened.other(source, number) for number, source in enumerate(others, 1)]
+    judge, comparisons = opened.judge(chosen, targets[0].ort), []
     for other in candidates:
         progress.say(f"comparing {other.name}")
         comparisons.append(other.against(judge, targets, layers))
     description, samples = judge.dataset.description, len(judge.dataset.held_out)
-    return CompareResult(subject.name, subject.size_bytes, chosen.min_agreement, description, samples, comparisons)
+    return CompareResult(
+        Outlet(original).name, judge.subject.size_bytes, chosen.min_agreement, description, samples, comparisons
+    )

@@ -8,12 +8,12 @@ from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.load import Source
 from onnxhone.model.io.save import check_writable
 from onnxhone.options import Data, FilePath, Options
-from onnxhone.pipeline.job import Job
 from onnxhone.pipeline.outputs.destination import is_same_file
 from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.pipeline.results import BuildResult, VariantResult
 from onnxhone.pipeline.watching import Reads, watching
 from onnxhone.precision.variants import find_variants
+from onnxhone.whole.opening import open_job
 
 
 def convert_job(model: Source, output: FilePath, to: str, options: Options) -> BuildResult:
@@ -23,7 +23,7 @@ def convert_job(model: Source, output: FilePath, to: str, options: Options) -> B
     path, reads = Path(output), Reads()
     check_writable(path.parent)
     with watching(reads) if path.exists() else nullcontext():
-        job, shelf = Job(model, options), Shelf(path.parent)
+        job, shelf = open_job(model, options), Shelf(path.parent)
     job.refuse_impossible(variants[0], path)
     if any(is_same_file(file, path) for file in reads.files | reads.suspected):
         shelf.keep(path, "what the data script reads")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from onnxhone.cli.flags import declare_options, given_options
+from onnxhone.cli.flags import MODEL_HELP, declare_options, given_options
 from onnxhone.cli.outcome import COULD_NOT_RUN, FAILED_CHECK, show
 from onnxhone.cli.startup import without_collection
 from onnxhone.errors import OnnxhoneError
@@ -11,7 +11,7 @@ _FOR_RECIPES = ("jobs", "scheduler", "only", "dry_run")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a file, hf://OWNER/REPO[@REV]/FILE, or a .toml recipe that flags override")
+    parser.add_argument("model", help=f"{MODEL_HELP}; or a .toml recipe that flags override")
     parser.add_argument("-o", "--output", metavar="DIR", help="the folder to write to (out)")
     parser.add_argument("--variants", help="as for convert --to, with commas (slim,fp16,int8)")
     declare_options(parser)

@@ -2,13 +2,13 @@
 
 import argparse
 
-from onnxhone.cli.flags import declare_options, given_options
+from onnxhone.cli.flags import MODEL_HELP, declare_options, given_options
 from onnxhone.cli.outcome import FAILED_CHECK
 from onnxhone.cli.startup import without_collection
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("original", help="an .onnx file, or hf://OWNER/REPO[@REV]/FILE")
+    parser.add_argument("original", help=MODEL_HELP)
     parser.add_argument("others", nargs="+", metavar="other", help="models that should give its answers")
     parser.add_argument("--layers", action="store_true", help="show in which layers the error arises")
     declare_options(parser, "samples", "verdict")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from onnxhone.cli.flags import declare_options, given_options
+from onnxhone.cli.flags import MODEL_HELP, declare_options, given_options
 from onnxhone.cli.outcome import show
 from onnxhone.cli.startup import without_collection
 from onnxhone.options import Options
@@ -10,8 +10,8 @@ from onnxhone.precision.variants import VARIANTS
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="an .onnx file, or hf://OWNER/REPO[@REV]/FILE")
-    parser.add_argument("output", help="the file to write")
+    parser.add_argument("model", help=MODEL_HELP)
+    parser.add_argument("output", help="the file to write, or the folder for a whole model")
     parser.add_argument("--to", default="int8", metavar="VARIANT", help=f"one of {', '.join(VARIANTS)} (int8)")
     parser.add_argument("--no-check", action="store_false", dest="check", help="skip the verdict")
     declare_options(parser)

@@ -6,6 +6,8 @@ from typing import Any
 from onnxhone.arguments import SWITCH
 from onnxhone.options import DECLARED, Options
 
+MODEL_HELP = "an .onnx file, a whole model's folder, or either on the hub as hf://OWNER/REPO[@REV][/FILE]"
+
 
 def _declare(group: argparse._ArgumentGroup, name: str) -> None:
     option, default, flag = DECLARED[name], getattr(Options, name), f"--{name.replace('_', '-')}"

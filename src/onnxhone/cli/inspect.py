@@ -2,11 +2,12 @@
 
 import argparse
 
+from onnxhone.cli.flags import MODEL_HELP
 from onnxhone.cli.startup import without_collection
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", nargs="+", metavar="model", help="an .onnx file, or hf://OWNER/REPO[@REV]/FILE")
+    parser.add_argument("models", nargs="+", metavar="model", help=MODEL_HELP)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument(
         "--target",

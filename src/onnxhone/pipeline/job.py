@@ -9,6 +9,7 @@ from onnxhone import progress
 from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.load import Source, load
+from onnxhone.model.io.save import Draft
 from onnxhone.model.operators import INTEGER_KERNELS
 from onnxhone.model.tensors import is_being_read
 from onnxhone.options import Options
@@ -63,7 +64,7 @@ class Job:
 
     def refuse_impossible(self, variant: Variant, output: Path) -> None:
         """Before any work, and before any file is written."""
-        self.outlet.refuse(output, self.subject.as_loaded, self.options)
+        self.outlet.refuse(variant, output, self.subject.as_loaded, self.options)
         fitting.refuse_unfit(variant, self.options, self.target)
         if (plan := self.wishes.plan) is not None and plan.variant != variant.name:
             raise OnnxhoneError(f"the plan is for {plan.variant}, not {variant.name}", f"ask for {plan.variant} alone")
@@ -83,6 +84,10 @@ class Job:
         self.maker.save(smallest.model, self.wishes, draft)
         return smallest
 
+    def _loaded_of(self, drafts: Drafts) -> list[Draft]:
+        """Those that an application loads, and whose size counts."""
+        return list(drafts.values())
+
     def make(self, variant: Variant, output: Path, shelf: Shelf | None = None) -> VariantResult:
         progress.say(f"making {variant.name}")
         options, shelf = self.options, shelf or Shelf(output.parent)
@@ -98,7 +103,7 @@ class Job:
         with self.outlet.drafts(variant, output, self.options) as drafts:
             candidate = self._write(variant, aim, drafts)
             plan = candidate.quantized.plan if candidate.quantized else None
-            size = sum(draft.size for draft in drafts.values())
+            size = sum(draft.size for draft in self._loaded_of(drafts))
             result = VariantResult(
                 variant.name, output, "unverified", _SKIPPED, size, size / self.subject.size_bytes, plan=plan
             )

@@ -44,6 +44,29 @@ class DeviceRun:
 
 
 @dataclass(frozen=True)
+class TextPair:
+    label: str
+    original: str
+    variant: str
+
+
+@dataclass(frozen=True)
+class Texts:
+    """What a variant writes when it runs free, against what the original writes."""
+
+    samples: int
+    identical: float  # The share of them.
+    words_kept: float | None
+    worst: Sequence[TextPair]
+
+
+@dataclass(frozen=True)
+class Pace:
+    first_token_milliseconds: float
+    tokens_per_second: float | None  # After the first.
+
+
+@dataclass(frozen=True)
 class Measurement:
     """A variant on one target."""
 
@@ -61,6 +84,9 @@ class Measurement:
     accepted_at: float | None = None  # If it failed on its agreement alone, a limit at which it would not.
     labelled: Labelled | None = None
     device: DeviceRun | None = None
+    texts: Texts | None = None
+    pace: Pace | None = None
+    original_pace: Pace | None = None
 
 
 class Judged:

@@ -17,6 +17,7 @@ from onnxhone.measure.survey import traits_of, work_of
 from onnxhone.model.builder import Names
 from onnxhone.model.contract import Contract, checker_complaint, freeze_weight_inputs
 from onnxhone.model.graph import all_nodes
+from onnxhone.model.io import hub
 from onnxhone.model.io.load import Source, load
 from onnxhone.model.io.save import stored_size
 from onnxhone.model.limits import check_demands
@@ -25,7 +26,7 @@ from onnxhone.model.shapes import infer_shapes
 from onnxhone.options import Options
 from onnxhone.pipeline.running import Runner
 from onnxhone.samples.dataset import read_dataset
-from onnxhone.samples.feeds import Feed, Outputs, Sample, play
+from onnxhone.samples.feeds import Dataset, Feed, Outputs, Sample, play
 from onnxhone.samples.rare import Traits
 from onnxhone.simplify.surgery import fix_input_shapes
 from onnxhone.targets.ort import OnnxRuntime, RuntimeFailure
@@ -35,17 +36,31 @@ _SURVEY_WORK = 2e12  # Multiply-adds spent on finding rare samples: on two cores
 
 
 class Subject:
-    def __init__(self, source: Source, options: Options, ort: OnnxRuntime, calibrating: bool = True) -> None:
+    def __init__(
+        self,
+        source: Source | ir.Model,
+        options: Options,
+        ort: OnnxRuntime,
+        calibrating: bool = True,
+        location: hub.Location | None = None,
+    ) -> None:
+        """A model in memory finds its configs and its tokenizer beside `location`."""
         self.options, self.ort = options, ort
-        self.location = None if isinstance(source, onnx.ModelProto) else source
-        self.as_loaded = load(source)
+        self.location = location if isinstance(source, onnx.ModelProto | ir.Model) else source
+        self.as_loaded = source if isinstance(source, ir.Model) else load(source)
         self.size_bytes = stored_size(self.as_loaded)
         self.model = self._prepared()
         if options.check or options.data is not None:
             check_demands(self.model)
         self.contract = Contract.of(self.model)
-        self.run = Runner(self.model if options.input_shapes else self.as_loaded, ort)
-        self.dataset = read_dataset(self.model, self.location, options, calibrating, self)
+        self.run = self._runner()
+        self.dataset = self._dataset(calibrating)
+
+    def _runner(self) -> Runner:
+        return Runner(self.model if self.options.input_shapes else self.as_loaded, self.ort)
+
+    def _dataset(self, calibrating: bool) -> Dataset:
+        return read_dataset(self.model, self.location, self.options, calibrating, self)
 
     def _prepared(self) -> ir.Model:
         """With the interface that the variants are to have."""
@@ -58,10 +73,6 @@ class Subject:
         for node in all_nodes(model.graph):
             node.name = node.name or names.fresh(node.op_type)
         return model
-
-    @property
-    def name(self) -> str:
-        return "the model" if self.location is None else str(self.location)
 
     @cached_property
     def passes_checker(self) -> bool:
@@ -89,8 +100,12 @@ class Subject:
                 break
         return reference.only(np.argsort(-filled.sum(1), kind="stable")[:EXAMPLES].tolist())
 
+    def _answering(self) -> ir.Model:
+        """A copy of the model, with the outputs that `run` gives."""
+        return self.model.clone()
+
     def find_roles(self, reference: Reference) -> list[Role]:
-        shaped = self.model.clone()
+        shaped = self._answering()
         infer_shapes(shaped)
         examples = list(map(reference.example, range(len(reference.samples))))
         return find_roles(shaped, examples, self.options.task, self._hints)
@@ -101,7 +116,10 @@ class Subject:
 
     def affordable(self, typical: Sample, work: float = _SURVEY_WORK) -> int:
         scale = max(self.options.calib_limit / Options.calib_limit, 1)
-        return 0 if self.run.failure else int(scale * work / work_of(self.model, typical.read()))
+        return 0 if self.run.failure else int(scale * work / self._work_of(typical))
+
+    def _work_of(self, typical: Sample) -> float:
+        return work_of(self.model, typical.read())
 
     def traits(self, samples: Sequence[Sample]) -> list[Traits]:
         return traits_of(self.answer, samples, self.find_roles(self.telling(samples)))

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -9,7 +10,7 @@ import onnx_ir as ir
 
 from onnxhone.measure.reference import Reference
 from onnxhone.measure.roles import Role
-from onnxhone.model.graph import name_of, weight_bytes
+from onnxhone.model.graph import name_of
 from onnxhone.model.shapes import infer_shapes
 from onnxhone.precision.calibrate.gathering import Watchlist, gather
 from onnxhone.precision.calibrate.ranges import Grids
@@ -30,13 +31,14 @@ from onnxhone.precision.plan import (
 from onnxhone.precision.replay import fitted, hashes_of
 from onnxhone.precision.search.candidates import Candidates
 from onnxhone.precision.search.choice import Choice, Chooser
-from onnxhone.precision.search.costs import layer_time
 from onnxhone.precision.search.effort import Effort
 from onnxhone.precision.search.selection import Selection
 from onnxhone.precision.search.trials import Evidence, Search
 from onnxhone.precision.variants import Variant
 from onnxhone.precision.weights.store import WeightStore
-from onnxhone.samples.feeds import Sample, with_input_shapes
+from onnxhone.samples.feeds import Run, Sample, with_input_shapes
+from onnxhone.targets.ort import OnnxRuntime
+from onnxhone.targets.runtimes import Runtime
 from onnxhone.targets.table import TARGETS
 from onnxhone.targets.target import Target
 
@@ -118,16 +120,18 @@ class Planner:
         return Quantized(written, plan, bool(search and search.cut_short), wide)
 
     def effort(self, layers: dict[str, Layer], statistics: Statistics) -> Effort:
-        times = {key: layer_time(layer, FP32, self.target.costs[0], statistics) for key, layer in layers.items()}
-        return Effort(times, weight_bytes(self.model.graph), self.deadline)
+        return Effort.of(self.model, layers, statistics, self.target.costs[0], self.deadline)
 
     def calibrate(self) -> None:
+        self.statistics, self.reference = self.gathered()
+
+    def gathered(self) -> tuple[Statistics, Reference]:
         request, samples = self.request, self.request.samples[: self.most_samples]
         sized = with_input_shapes(self.model, samples[0].read())
         infer_shapes(sized)
         samples = samples[: self.effort(find_layers(sized), Statistics()).calibrating_samples(len(samples))]
         searching = bool(request.roles) and request.plan is None
-        self.statistics, self.reference = gather(self.model, self.target.ort, self.watchlist(), samples, searching)
+        return gather(self.model, self.target.ort, self.watchlist(), samples, searching)
 
     @cached_property
     def weights(self) -> WeightStore:
@@ -152,10 +156,14 @@ class Planner:
     def for_trial(self, grids: Grids, model: ir.Model, forms: Forms) -> ir.Model:
         return apply_forms(model, {**self.barred, **forms}, self.weights, grids)
 
+    def loaded(self, grids: Grids, runtime: Runtime | OnnxRuntime, forms: Forms) -> AbstractContextManager[Run]:
+        return runtime.load(self.for_trial(grids, self.model, forms))
+
     @cached_property
     def evidence(self) -> Evidence:
         return Evidence(self.reference, self.request.roles, self.statistics, self.target.ort, self.request.padded())
 
     def search(self, grids: Grids, *allowance: float) -> Search:
         effort = self.effort(self.layers, self.statistics)
-        return Search(self.model, self.layers, partial(self.for_trial, grids), self.evidence, effort, *allowance)
+        apply, load = partial(self.for_trial, grids), partial(self.loaded, grids)
+        return Search(self.model, self.layers, apply, self.evidence, effort, *allowance, load=load)

@@ -15,7 +15,7 @@ def _output_dict(output: OutputResult) -> dict[str, Any]:
 
 def measurement_dict(found: Measurement) -> dict[str, Any]:
     return picked(found, "target runtime verdict reason agreement labelled speedup milliseconds timing_noise") | {
-        "device": found.device,
+        **picked(found, "device texts pace original_pace"),
         "outputs": list(map(_output_dict, found.outputs)),
         "worst_samples": [picked(sample, "label agreement") for sample in found.worst_samples],
     }

@@ -7,6 +7,7 @@ from onnxhone.measure.layer_errors import LayerErrors
 from onnxhone.pipeline.comparison import CompareResult, Comparison
 from onnxhone.report.as_json import measurement_dict
 from onnxhone.report.figures import brief, byte_size, picked, printable, times, versioned_json
+from onnxhone.report.generation import generation_lines
 from onnxhone.report.tables import Row, table
 from onnxhone.report.terminal import HEADINGS, agreement_text, measured_rows, unseen_lines
 
@@ -39,6 +40,8 @@ def _layers(found: LayerErrors) -> Iterator[str]:
 def _details(found: Comparison) -> Iterator[str]:
     heading = f"{found.model}: {found.verdict}"
     yield printable("\n  ".join([heading, *filter(None, (found.reason, str(found.labelled or ""), *found.notes))]))
+    if lines := [line for each in found.measurements[:1] for line in generation_lines(each)]:
+        yield printable("\n".join(lines))
     if outputs := found.measurements[0].outputs if found.measurements else ():
         rows = [[output.outputs, output.task, agreement_text(output.agreement)] for output in outputs]
         yield table(["output", "judged as", "agreement"], rows)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from onnxhone.measure.tally import Agreement
 from onnxhone.pipeline.results import BuildResult, Judged, Measurement, VariantResult
 from onnxhone.report.figures import brief, byte_size, percent, printable, times
+from onnxhone.report.generation import generation_lines
 from onnxhone.report.tables import table
 from onnxhone.samples.pool import some
 
@@ -58,6 +59,7 @@ def _remarks(variant: VariantResult, command: str) -> Iterator[str]:
         yield str(variant.labelled)
     yield from variant.notes
     yield oldest_runtime_text(variant)
+    yield from (line for found in variant.measurements[:1] for line in generation_lines(found))
     yield from _layer_lines(variant)
     if variant.accepting_flags:
         yield f"to accept it as it is: {command} {variant.accepting_flags}"

@@ -12,6 +12,7 @@ from typing import Any
 from onnxhone import __version__
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io import hub
+from onnxhone.model.io.digests import file_digest
 from onnxhone.zoo.entries import Entry
 from onnxhone.zoo.listings import listing, stamps
 from onnxhone.zoo.presets import ORIGINAL
@@ -22,11 +23,6 @@ STATE = ".onnxhone"
 _STANDARD = 2  # Rises when a verdict comes to mean more, so that an older one does not count.
 _NAMING_FILES = ("data", "test_data", "preprocess", "tokenizer", "input_values", "plan", "custom_op_library")
 _COARSEST_CLOCK_NS = 2 * 10**9  # A file this young could change again without a new timestamp.
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Index:
@@ -72,8 +68,9 @@ class Index:
 
     def _inputs(self, entry: Entry, key: str) -> list[Path]:
         """The search needs ONNX, so it is repeated only if the model or the names in a folder have changed."""
-        path = hub.local_path(entry.model)  # On the hub, it names the commit.
-        model = [str(self._home), str(path), self.digest(path)]
+        # On the hub, a file's path names the commit.
+        path = hub.local_path(hub.anchor(entry.model) if hub.is_on_hub(entry.model) else entry.model)
+        model = [str(self._home), str(path), stamps(path) if path.is_dir() else self.digest(path)]
         known = self._searches.get(key)
         if not (
             known

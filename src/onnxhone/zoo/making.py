@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io import hub
+from onnxhone.model.io.digests import file_digest
 from onnxhone.model.io.load import load, source_files
 from onnxhone.model.io.save import save, save_copy, save_text, writing
 from onnxhone.options import DECLARED, Options
@@ -16,10 +17,12 @@ from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.pipeline.watching import Reads, watching
 from onnxhone.precision.variants import VARIANTS
 from onnxhone.report.files import write_reports
+from onnxhone.whole.opening import open_job
 from onnxhone.zoo.entries import Entry
 from onnxhone.zoo.executors.task import ModelTask
-from onnxhone.zoo.index import Index, file_digest
+from onnxhone.zoo.index import Index
 from onnxhone.zoo.keys import Table
+from onnxhone.zoo.listings import walk
 from onnxhone.zoo.presets import ORIGINAL
 from onnxhone.zoo.records import Figures, Record, Used, record_path
 from onnxhone.zoo.versions import packages_behind
@@ -57,7 +60,7 @@ class _Maker:
         else:
             self._job = None  # Free its memory first.
             with watching(self._reads):
-                job = Job(entry.model, options)
+                job = open_job(entry.model, options)
             self._job, self._shared, self._used = job, shared, self._used_by(job, entry)
         return self._job
 
@@ -81,7 +84,7 @@ class _Maker:
     def _variant(self, entry: Entry) -> tuple[Path, Figures]:
         job, variant = self._job_for(entry, Options(**entry.options)), VARIANTS[entry.base]
         job.refuse_impossible(variant, entry.output)
-        shelf, stem = Shelf(entry.output.parent), entry.folder / REPORTS / entry.path.with_suffix("")
+        shelf, stem = Shelf(entry.output.parent), entry.folder / REPORTS / str(entry.path).removesuffix(".onnx")
         made = job.make(variant, entry.output, shelf)
         if shelf.is_used:
             shelve_reports(stem, shelf)
@@ -95,7 +98,9 @@ class _Maker:
         with writing(entry.output):
             entry.output.parent.mkdir(parents=True, exist_ok=True)
         path, figures = (_copy(entry), None) if entry.base == ORIGINAL else self._variant(entry)
-        files = source_files(load(path))
+        files = (
+            [file for _, found in walk(path.resolve()) for file in found] if path.is_dir() else source_files(load(path))
+        )
         figures = figures or Figures(ORIGINAL, sum(file.stat().st_size for file in files))
         digests = {os.path.relpath(file, entry.output.parent.resolve()): file_digest(file) for file in files}
         used = {} if entry.base == ORIGINAL else self._used

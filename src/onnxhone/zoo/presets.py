@@ -7,6 +7,7 @@ from onnxhone.errors import unknown_name
 from onnxhone.zoo.keys import Table
 
 ORIGINAL = "original"
+FOLDER_PATH = "{name}/{variant}"
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Preset:
     variants: Sequence[str]  # Those to build where the recipe lists none.
     labels: Mapping[str, Table] = field(default_factory=dict)
     suffixes: Mapping[str, str] = field(default_factory=dict)
+    for_folders: Table = field(default_factory=dict)  # The options of a model that is a folder.
 
     def suffix(self, label: str) -> str:
         return self.suffixes.get(label, f"_{label}")
@@ -35,6 +37,7 @@ _PRESETS = {
             **dict.fromkeys(("q8", "int8-dynamic"), "_quantized"),
             "int4-weights": "_q4",
         },
+        for_folders={"layout": "transformers.js"},
     ),
 }
 

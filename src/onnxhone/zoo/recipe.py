@@ -5,16 +5,17 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from onnxhone.errors import OnnxhoneError, unknown_name
+from onnxhone.model.io import hub
 from onnxhone.zoo import keys
 from onnxhone.zoo.entries import Entry, distinct
 from onnxhone.zoo.keys import Table, check, located, within
-from onnxhone.zoo.presets import ORIGINAL, Preset, find_preset
+from onnxhone.zoo.presets import FOLDER_PATH, ORIGINAL, Preset, find_preset
 
 FORMAT_VERSION = 1
 
@@ -92,11 +93,13 @@ def _variants(listed: str | Sequence[Any], labels: Mapping[str, Table]) -> Itera
         yield item["label"], labels.get(item["label"], {}) | item
 
 
-def _relative(text: str) -> PurePosixPath:
+def _relative(text: str, is_folder: bool) -> PurePosixPath:
     path = PurePosixPath(keys.portable(text))
     if PureWindowsPath(path).anchor or ".." in path.parts:
         raise OnnxhoneError(f"the path {text!r} leaves the output folder", "set that folder with `output` or -o")
-    if path.suffix != ".onnx":
+    if is_folder and (path.suffix == ".onnx" or not path.name):
+        raise OnnxhoneError(f"the model is a folder, and the path {text!r} names none", f'write it as "{FOLDER_PATH}"')
+    if not is_folder and path.suffix != ".onnx":
         raise OnnxhoneError(f"the path {text!r} does not end in .onnx", 'write it as "{name}/{variant}.onnx"')
     return path
 
@@ -114,9 +117,12 @@ class _Expander:
         name = _fill(cell, table.get("name", "")) or "-".join(cell.values())
         fields = {"name": name, **cell} if name else cell
         model = located({"model": table["model"]}, self.home, partial(_fill, fields))["model"]
-        stem = Path(model).stem
+        stem = hub.folder_name(model) if hub.is_folder(model) else Path(model).stem
         name = name or stem
         preset = find_preset(table.get("preset", "plain"))
+        if hub.is_folder(model):
+            variants = ["slim" if label == ORIGINAL else label for label in preset.variants]
+            preset, table = replace(preset, path=FOLDER_PATH, variants=variants), preset.for_folders | table
         listed = self.overrides.get("variants") or table.get("variants") or preset.variants
         for label, variant in _variants(listed, {**preset.labels, **self.labels}):
             fields = {"name": name, "stem": stem, "variant": label, "suffix": preset.suffix(label)}
@@ -136,7 +142,7 @@ class _Expander:
             {key: value for key, value in found.items() if key in keys.OPTIONS and base != ORIGINAL},
             [Path(file) for file in (extra if isinstance(extra, list) else [extra]) if base != ORIGINAL],
             self.output,
-            _relative(path),
+            _relative(path, hub.is_folder(model)),
             tuple(cell.values()),
         )
 

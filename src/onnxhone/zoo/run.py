@@ -15,7 +15,7 @@ from onnxhone.zoo.records import Row, ZooResult, read_record
 
 def _standing(entry: Entry, index: Index) -> Row:
     """Without a record nothing is hashed or downloaded, so that listing a new zoo is quick."""
-    if isinstance(entry.model, Path) and not entry.model.is_file():
+    if isinstance(entry.model, Path) and not entry.model.exists():
         return Row.of(entry, "error", OnnxhoneError(f"there is no file {entry.model}", "check its path in the recipe"))
     record = read_record(entry)
     try:
@@ -77,7 +77,6 @@ class Zoo:
 
 
 def _stored_bytes(model: hub.Location) -> int:
-    from onnxhone.model.io.load import load
-    from onnxhone.model.io.save import stored_size
+    from onnxhone.zoo.inputs import model_files
 
-    return stored_size(load(model))
+    return sum(file.stat().st_size for file in model_files(model))

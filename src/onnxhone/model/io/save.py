@@ -17,6 +17,7 @@ import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io import wire
+from onnxhone.model.io.digests import file_digest
 from onnxhone.model.io.load import data_names_in, source_files, sparse_size, was_sparse
 from onnxhone.model.io.skeleton import embed, forget_place, place, point_at, references, to_skeleton, weight_files
 from onnxhone.model.io.sparse import sparsify
@@ -73,8 +74,10 @@ def _write_embedded(proto: onnx.ModelProto, files: dict[str, WeightFile], out: B
             out.write(piece)  # type: ignore[call-overload]
 
 
-def _write_data(proto: onnx.ModelProto, files: dict[str, WeightFile], model_path: Path, home: Path) -> None:
-    """Write the weights beside the model, under a name derived from their content, and point the proto at them."""
+def _write_data(
+    proto: onnx.ModelProto, files: dict[str, WeightFile], model_path: Path, home: Path, suffix: str
+) -> None:
+    """Write the weights beside the model, and point the proto at them. Without a `suffix`, their content names them."""
     digest, placed = hashlib.sha256(), []
     draft = model_path.with_name(model_path.name + ".data")
     with draft.open("wb") as out:
@@ -86,10 +89,9 @@ def _write_data(proto: onnx.ModelProto, files: dict[str, WeightFile], model_path
             for start in range(0, span.length, CHUNK_BYTES):  # Hashing every byte would take longer than copying it.
                 digest.update(span.file.read(span.offset + start, min(_SAMPLE_BYTES, span.length - start)).data)
             span.copy_to(out)
-    name = f"{model_path.name}.{digest.hexdigest()[:12]}.data"
-    if (home / name).exists() and not filecmp.cmp(home / name, draft, shallow=False):
-        with draft.open("rb") as written:
-            name = f"{model_path.name}.{hashlib.file_digest(written, 'sha256').hexdigest()[:12]}.data"
+    name = model_path.name + (suffix or f".{digest.hexdigest()[:12]}.data")
+    if not suffix and (home / name).exists() and not filecmp.cmp(home / name, draft, shallow=False):
+        name = f"{model_path.name}.{file_digest(draft)[:12]}.data"
     draft.rename(draft.with_name(name))
     for tensor, offset, length in placed:
         point_at(tensor, name, offset, length)
@@ -104,13 +106,13 @@ def writing(path: Path) -> Iterator[None]:
         raise OnnxhoneError(f"cannot write {path}: {error.strerror}", "choose a writable folder with room") from None
 
 
-def _workspace_near(folder: Path) -> Workspace:
+def workspace_near(folder: Path) -> Workspace:
     """The nearest folder that exists is on the right disk, and leaves nothing behind on failure."""
     return Workspace(next(home for home in (folder, *folder.absolute().parents) if home.exists()))
 
 
 def check_writable(folder: Path) -> None:
-    with writing(folder), closing(_workspace_near(folder)):
+    with writing(folder), closing(workspace_near(folder)):
         pass
 
 
@@ -142,12 +144,13 @@ def _delete_superseded(model: Path, spare_inputs: bool) -> None:
 class Draft:
     """Files in a hidden folder beside their destination, where they can be tried before they get their names."""
 
-    def __init__(self, destination: Path) -> None:
-        self.destination = destination
+    def __init__(self, destination: Path, data_suffix: str = "") -> None:
+        """A fixed `data_suffix` is safe only where the whole folder is replaced at once."""
+        self.destination, self._data_suffix = destination, data_suffix
         with writing(destination):
             if destination.is_dir():
                 raise OnnxhoneError(f"{destination} is a folder", "give the path of the file to write")
-            self._workspace = _workspace_near(destination.parent)
+            self._workspace = workspace_near(destination.parent)
         self._folder = self._workspace.path
         self.path = self._folder / destination.name
         self.layout_bytes = 0  # What a data file's padding, and the references to it, add to the size.
@@ -168,7 +171,7 @@ class Draft:
         weight_bytes = sum(place(tensor)[2] for tensor in references(proto))
         with writing(self.destination), self.path.open("wb") as out:
             if weight_bytes and (external_data or weight_bytes + proto.ByteSize() > PROTOBUF_LIMIT):
-                _write_data(proto, files, self.path, self.destination.parent)
+                _write_data(proto, files, self.path, self.destination.parent, self._data_suffix)
                 out.write(proto.SerializeToString())
                 out.flush()
                 places = sum(entry.ByteSize() + 2 for tensor in references(proto) for entry in tensor.external_data)

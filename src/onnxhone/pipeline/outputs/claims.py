@@ -55,6 +55,9 @@ class Claim:
     def _is_mine(self, owner: str) -> bool:
         return owner == self.owner or is_same_file(self._located(owner), self._located(self.owner))
 
+    def is_there(self, owner: str) -> bool:
+        return hub.is_on_hub(owner) or Path(self._located(owner)).exists()
+
     def _taken(self, owner: str, how: str) -> OnnxhoneError:
         return OnnxhoneError(
             f"{self._folder / self._stem}.* {how} another model, {self._located(owner)}",
@@ -111,8 +114,7 @@ class Claim:
     def refuse_if_taken(self) -> None:
         """By a model that is still there, and may be built again into another folder."""
         owner, _ = self._earlier() or (self.owner, False)
-        is_there = hub.is_on_hub(owner) or Path(self._located(owner)).is_file()
-        if is_there and self._variants() and not self._is_mine(owner):
+        if self.is_there(owner) and self._variants() and not self._is_mine(owner):
             raise self._taken(owner, "are the variants of")
 
     def shelve_earlier(self, shelf: Shelf, is_judged: bool) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.load import Source
 from onnxhone.model.io.save import Draft
 from onnxhone.options import Options
@@ -23,8 +24,9 @@ Drafts = Mapping[str, Draft]  # By each graph's role.
 
 
 class Outlet:
-    def __init__(self, source: Source) -> None:
-        """`source` is the model as the user named it."""
+    def __init__(self, source: Source, export: object = None) -> None:
+        """`source` is the model as the user named it. Its `export`, if it needed one, lasts as long as this does."""
+        self._export = export
         self.source, is_proto = source, isinstance(source, onnx.ModelProto)
         self.name = "the model" if is_proto else str(source)
         self.stem = "model" if is_proto else Path(self.name).stem
@@ -36,7 +38,9 @@ class Outlet:
     def claim(self, folder: Path, model: ir.Model) -> Claim:
         return Claim(folder, self.stem, owner_name(self.source, model, folder))
 
-    def refuse(self, output: Path, model: ir.Model, options: Options) -> None:
+    def refuse(self, variant: Variant, output: Path, model: ir.Model, options: Options) -> None:
+        if options.layout != Options.layout:
+            raise OnnxhoneError("--layout names the files of a folder", "pass the model's folder, or leave it out")
         refuse_destination(output, self.source, model)
 
     @contextmanager

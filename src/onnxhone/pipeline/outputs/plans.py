@@ -1,6 +1,5 @@
 """The plan beside a variant. Its receipt tells a later command whether the variant was verified and the plan edited."""
 
-import hashlib
 import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -11,6 +10,7 @@ import onnx
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io import hub
+from onnxhone.model.io.digests import digest_of
 from onnxhone.model.io.load import Source
 from onnxhone.model.io.save import save_text
 from onnxhone.pipeline.outputs.destination import source_name
@@ -18,10 +18,6 @@ from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.precision.plan import Plan
 
 _RECEIPT, _SEAL = "receipt", "seal"
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,7 @@ class Receipt:
     @classmethod
     def of(cls, source: Source, file: Path, folder: Path, verified: bool) -> "Receipt":
         real = source if isinstance(source, onnx.ModelProto) or hub.is_on_hub(source) else Path(source).resolve()
-        return cls(_digest(source_name(real, folder)), file.stat().st_size, verified)
+        return cls(digest_of(source_name(real, folder)), file.stat().st_size, verified)
 
 
 class PlanFile:
@@ -47,7 +43,7 @@ class PlanFile:
         with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
             content = json.loads(self.path.read_bytes())
             receipt = content.pop(_RECEIPT, {})
-            self._content, self._is_edited = content, receipt.pop(_SEAL, None) != _digest(content)
+            self._content, self._is_edited = content, receipt.pop(_SEAL, None) != digest_of(content)
             self._receipt = Receipt(**receipt)
 
     def _outranks(self, new: Receipt) -> bool:
@@ -74,5 +70,5 @@ class PlanFile:
             shelf.keep(self.path, "the earlier plan")
         if plan is not None:
             content = self._content if keeps_edits else plan.to_dict()
-            sealed = asdict(receipt) | ({} if keeps_edits else {_SEAL: _digest(content)})
+            sealed = asdict(receipt) | ({} if keeps_edits else {_SEAL: digest_of(content)})
             save_text(json.dumps(content | {_RECEIPT: sealed}, indent=1, ensure_ascii=False) + "\n", self.path)

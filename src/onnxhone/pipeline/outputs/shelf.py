@@ -1,5 +1,6 @@
 """The folder replaced/, which takes what a command is about to overwrite and the user could not make again."""
 
+import shutil
 from contextlib import suppress
 from functools import cached_property
 from itertools import count
@@ -42,4 +43,12 @@ class Shelf:
                 if not data.anchor and ".." not in data.parts and (file.parent / data).is_file():
                     save_copy(file.parent / data, kept.parent / data)
         save_copy(file, kept)
+        progress.say(f"kept {what} as {kept}")
+
+    def take(self, folder: Path, what: str) -> None:
+        """Move a whole folder here."""
+        name = folder.relative_to(home) if folder.is_relative_to(home := self._home.resolve()) else folder.name
+        with writing(self._folder):
+            (kept := self._path / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(folder, kept)
         progress.say(f"kept {what} as {kept}")

@@ -3,6 +3,15 @@
 import time
 from collections.abc import Mapping
 
+import onnx_ir as ir
+
+from onnxhone.model.graph import weight_bytes
+from onnxhone.precision.calibrate.statistics import Statistics
+from onnxhone.precision.graph.layers import Layer
+from onnxhone.precision.plan import FP32
+from onnxhone.precision.search.costs import layer_time
+from onnxhone.targets.costs import Costs
+
 _LEAST_SECONDS, _MOST_SECONDS = 64.0, 200.0  # On one core.
 _BYTES_A_SECOND_OF_WORK = 300_000  # A larger model gets a longer search.
 _OTHER_NODES = 1.4  # A model's time over that of its weighted layers.
@@ -19,6 +28,13 @@ class Effort:
         self._seconds = min(max(model_bytes / _BYTES_A_SECOND_OF_WORK, _LEAST_SECONDS), _MOST_SECONDS)
         self._spent = 0.0
         self._deadline = deadline  # On the monotonic clock.
+
+    @classmethod
+    def of(
+        cls, model: ir.Model, layers: Mapping[str, Layer], statistics: Statistics, costs: Costs, deadline: float | None
+    ) -> "Effort":
+        times = {key: layer_time(layer, FP32, costs, statistics) for key, layer in layers.items()}
+        return cls(times, weight_bytes(model.graph), deadline)
 
     def calibrating_samples(self, available: int) -> int:
         return min(available, max(int(_CALIBRATION_SHARE * self._seconds / self._forward), _FEWEST_CALIBRATING))

@@ -1,8 +1,8 @@
 """Finding the cheapest plan that holds the agreement, confirmed on the real kernels."""
 
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -15,13 +15,17 @@ from onnxhone.measure.roles import Role
 from onnxhone.measure.score import Score
 from onnxhone.precision.calibrate.statistics import Statistics
 from onnxhone.precision.graph.layers import Layer
-from onnxhone.precision.plan import FP16_WEIGHTS, FP32, INT8_WEIGHTS, Form
+from onnxhone.precision.plan import FP16_WEIGHTS, FP32, INT8_WEIGHTS, Form, Forms
 from onnxhone.precision.search.candidates import Unit
 from onnxhone.precision.search.choice import Choice, Chooser, forms_of
 from onnxhone.precision.search.effort import Effort
 from onnxhone.precision.search.sensitivity import Apply, Sensitivity
-from onnxhone.targets.ort import OnnxRuntime, RuntimeFailure, Session
+from onnxhone.samples.feeds import Run
+from onnxhone.targets.ort import OnnxRuntime, RuntimeFailure
+from onnxhone.targets.runtimes import Runtime
 from onnxhone.targets.target import Target
+
+Load = Callable[[Runtime | OnnxRuntime, Forms], AbstractContextManager[Run]]
 
 _ROUNDS = 5  # Trials after one holds. More would close in on the limit, for a pass over the samples each.
 _AIM, _CLOSE_ENOUGH = 0.88, 0.7  # Of the allowed loss. Aiming higher gains speed, and overshoots more often.
@@ -82,7 +86,11 @@ class Search:
         effort: Effort,
         allowed_loss: float,
         allowed_error: float = math.inf,
+        *,
+        load: Load | None = None,
     ) -> None:
+        """`load` gets a plan ready to run as it will be shipped, if that is not as the one graph that `apply` gives."""
+        self._load: Load = load or (lambda runtime, forms: runtime.load(apply(model, forms)))
         self.model, self.layers, self.apply, self.evidence, self.effort = model, layers, apply, evidence, effort
         self.allowed_loss, self.allowed_error = allowed_loss, allowed_error
         self._tried: dict[tuple[Form, ...], _Trial] = {}
@@ -98,9 +106,9 @@ class Search:
     def _run(self, choice: Choice) -> _Trial:
         evidence = self.evidence
         try:
-            run = Session(self.apply(self.model, forms_of(choice)), evidence.ort, threads=1).run
-            score = evidence.reference.score(run, evidence.fitted_roles, f"Trying plan {len(self._tried) + 1}")
-            padded = evidence.padded.score(run, evidence.fitted_roles) if evidence.padded else Score([], [])
+            with self._load(evidence.ort, forms_of(choice)) as run:
+                score = evidence.reference.score(run, evidence.fitted_roles, f"Trying plan {len(self._tried) + 1}")
+                padded = evidence.padded.score(run, evidence.fitted_roles) if evidence.padded else Score([], [])
         except RuntimeFailure:
             return _Trial(1, 1, None)
         losses = (score.expected_loss, padded.error / _PADDING_LEEWAY, any(padded.faults()))
@@ -226,7 +234,7 @@ class Search:
         with ExitStack() as loaded:
             for index, choice in enumerate(progress.track(choices, "Timing the finalists")):
                 with suppress(RuntimeFailure):
-                    run = loaded.enter_context(target.runtime.load(self.apply(self.model, forms_of(choice))))
+                    run = loaded.enter_context(self._load(target.runtime, forms_of(choice)))
                     run(feed)
                     runs[index] = run
             try:

@@ -9,6 +9,7 @@ from onnxhone import __version__
 from onnxhone.measure.tally import Agreement
 from onnxhone.pipeline.results import BuildResult, Measurement, SampleResult, VariantResult, Verdict
 from onnxhone.report.figures import byte_size, percent, times
+from onnxhone.report.generation import generation_figures
 from onnxhone.report.html.layers import layer_view
 from onnxhone.report.html.markup import Content, Markup, aside, table, tag
 from onnxhone.report.html.tradeoffs import lowest_agreement, tradeoffs
@@ -137,10 +138,15 @@ def _worst_samples(samples: Sequence[SampleResult]) -> Content:
 def _measurement(found: Measurement, alone: bool) -> Content:
     timing = "" if found.milliseconds is None else f": {found.milliseconds:.3g} ms, {_speedup(found.speedup)}"
     rows = [(tag("code", output.outputs), output.task, _agreement(output.agreement)) for output in found.outputs]
+    texts = (
+        [(tag("code", pair.label), pair.original, pair.variant) for pair in found.texts.worst] if found.texts else []
+    )
     return [
         tag("p", None if alone else [_badge(found.verdict), " "], f"Target {found.target}, on {found.runtime}{timing}"),
         table(("Output", "Judged as", "Agreement"), rows, ["Agreement"]) if rows else None,
         tag("p", _sentence(f"against the labels, {found.labelled}")) if found.labelled else None,
+        (tag("p", _sentence(line)) for line in generation_figures(found)),
+        table(("Sample", "The original writes", "The variant writes"), texts, []) if texts else None,
         (tag("p", f"Lost in {each.outputs}: {some(each.lost, _PARTS_NAMED)}.") for each in found.outputs if each.lost),
         map(aside, unseen_lines([found])),
     ]

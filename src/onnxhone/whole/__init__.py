@@ -1,0 +1,1 @@
+"""Whole models: a folder of graphs, configs and a tokenizer, made and judged as one."""

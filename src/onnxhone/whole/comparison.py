@@ -1,0 +1,51 @@
+"""Any tool's folder, judged against the original's as a variant is."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from onnxhone.model.io import hub
+from onnxhone.model.io.load import load
+from onnxhone.model.io.save import stored_size
+from onnxhone.model.limits import check_demands
+from onnxhone.pipeline import verdict
+from onnxhone.pipeline.comparison import Comparison
+from onnxhone.pipeline.judge import Judge
+from onnxhone.targets.target import Target
+from onnxhone.whole.assembly import AssemblyJudge, in_use
+from onnxhone.whole.files.folder import ENCODER, TEXT, Folder
+from onnxhone.whole.verdict import Written, measure
+
+
+class OtherFolder:
+    """Read at once, so that a mistake stops the job before any work."""
+
+    def __init__(self, name: str, folder: Folder) -> None:
+        self.name, self._folder, self._files = name, folder, dict[str, Written]()
+        for role in folder.graphs:
+            check_demands(model := load(location := folder.graph(role)))
+            self._files[role] = Written(model if hub.is_on_hub(location) else Path(location), model)
+
+    def does_the_job_of(self, original: Folder) -> bool:
+        """Its decoder may be merged where the original's is split."""
+        return bool(self._files) and all((role in self._files) == (role in original.graphs) for role in (ENCODER, TEXT))
+
+    def against(self, judge: Judge, targets: Sequence[Target], layers: bool) -> Comparison:
+        assert isinstance(judge, AssemblyJudge)
+        originals = judge.subject.files
+        faults = [
+            f"in {self._folder.graphs[role]}, {fault}"
+            for role, file in self._files.items()
+            if role in originals
+            for fault in verdict.faults(file.model, originals[role].contract, Judge(originals[role]))
+        ]
+        size = sum(stored_size(self._files[role].model) for role in in_use(self._files))
+        measurements = [measure(self._files, judge, target) for target in targets]
+        outcome, reason = verdict.overall(measurements)
+        reasons = [*faults, reason] if outcome == "fail" or not faults else faults
+        notes = [note for each in measurements for note in each.notes]
+        notes += ["--layers is for one graph: give it two .onnx files"] * layers
+        found = Comparison(
+            self.name, "fail" if faults else outcome, "; ".join(reasons), faults, size, size / judge.subject.size_bytes
+        )
+        return replace(found, measurements=measurements, notes=notes)

@@ -1,0 +1,135 @@
+"""One search for several graphs, which thus share a budget and round each shared weight once.
+
+It runs on the parts joined into one graph. A part that repeats another's layers, as a decoder's later steps do, stays
+out of that, and takes over the forms and the rounded weights of its twins.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+import onnx_ir as ir
+
+from onnxhone.measure.reference import Reference
+from onnxhone.model.graph import name_of
+from onnxhone.model.tensors import Array
+from onnxhone.precision.calibrate.ranges import Grids
+from onnxhone.precision.calibrate.statistics import Statistics, moments_key
+from onnxhone.precision.emit.apply import apply_forms
+from onnxhone.precision.graph.layers import Layer
+from onnxhone.precision.integer_planner import IntegerPlanner
+from onnxhone.precision.plan import FP32, Form, Forms, Plan
+from onnxhone.precision.planning import Request
+from onnxhone.precision.replay import hashes_of
+from onnxhone.precision.search.effort import Effort
+from onnxhone.precision.weights.store import Rounded, WeightStore
+from onnxhone.samples.feeds import Run
+from onnxhone.simplify.constants import fingerprint
+from onnxhone.targets.ort import OnnxRuntime
+from onnxhone.targets.runtimes import Runtime
+from onnxhone.targets.target import Target
+from onnxhone.whole.assembly import Assembly, Graph
+from onnxhone.whole.graphs import part_of
+
+_MOST_SAMPLES = 128  # Each gives many answers.
+
+
+def _identity(layer: Layer) -> Hashable:
+    return layer.kind, layer.is_view, *((fingerprint(each.tensor), each.channel_axes) for each in layer.weights)
+
+
+def _twins(layers: Mapping[str, Layer], others: Mapping[str, Layer]) -> dict[str, Layer]:
+    """For each layer, the last of the others that reads the same weights in the same way."""
+    by_identity = {_identity(other): other for other in others.values()}
+    return {key: twin for key, layer in layers.items() if (twin := by_identity.get(_identity(layer)))}
+
+
+class _Borrowed(WeightStore):
+    """The forms that it is asked about include the leader's."""
+
+    def __init__(self, own: IntegerPlanner, leader: IntegerPlanner, twins: Mapping[str, Layer]) -> None:
+        super().__init__(own.model, own.statistics, leader.settings, own.target)
+        self._leader, self._twins = leader.weights, twins
+
+    def divisors(self, key: str, form: Form) -> Array | None:
+        return self._leader.divisors(self._twins[key].key, form)
+
+    def rounded(self, key: str, forms: Forms, index: int = 0) -> Rounded:
+        return self._leader.rounded(self._twins[key].key, forms, index)
+
+
+class _Follower(IntegerPlanner):
+    """With its twins' statistics it is rescaled as they were, so that their weights are still the same."""
+
+    def __init__(self, model: ir.Model, leader: "WholePlanner") -> None:
+        request = replace(leader.request, plan=None, roles=(), original=None, settings=leader.settings)
+        super().__init__(model, request)
+        self._leader, self._before = leader, _twins(self.layers, leader.layers_as_given)
+        if (plan := leader.request.plan) is not None:
+            pins = {key: plan.layers[twin.key] for key, twin in self._before.items() if twin.key in plan.layers}
+            self.request = replace(
+                request, plan=Plan(plan.variant, plan.target, hashes_of(model, model), plan.settings, pins)
+            )
+        if request.samples:
+            self.calibrate()
+        self._twins = _twins(self.layers, leader.layers)
+        self._weights = _Borrowed(self, leader, self._twins)
+
+    def gathered(self) -> tuple[Statistics, Reference]:
+        own, known = Statistics(), self._leader.statistics_as_given
+        for key, twin in self._before.items():
+            layer = self.layers[key]
+            for value, other in ((layer.data, twin.data), (layer.result, twin.result)):
+                if name_of(other) in known.ranges:
+                    own.ranges[name_of(value)] = known.ranges[name_of(other)]
+            if twin.kind in ("conv", "product") and moments_key(twin) in known.moments:
+                own.moments[moments_key(layer)] = known.moments[moments_key(twin)]
+        return own, Reference([], [])
+
+    def following(self, forms: Forms) -> ir.Model:
+        """A layer without a twin stays as it is."""
+        own = {key: forms.get(twin.key, FP32) for key, twin in self._twins.items()}
+        return apply_forms(self.model, {**forms, **own}, self._weights, self.grids)
+
+
+def _stepping(target: Target, steps: float) -> Target:
+    """The joined graph takes all steps at once, where the real ones each read the weights again."""
+    tables = (replace(each, weight_byte=each.weight_byte * steps, node=each.node * steps) for each in target.costs)
+    return replace(target, costs=tuple(tables))
+
+
+class WholePlanner(IntegerPlanner):
+    most_samples = _MOST_SAMPLES
+
+    def __init__(self, assembly: Assembly, parts: Mapping[str, ir.Model], request: Request) -> None:
+        self._assembly, self._parts, self._costs = assembly, parts, request.target.costs[0]
+        steps = assembly.steps if request.samples else 1
+        super().__init__(assembly.join(parts), replace(request, target=_stepping(request.target, steps)))
+        self.layers_as_given, self.statistics_as_given = self.layers, self.statistics
+
+    def effort(self, layers: dict[str, Layer], statistics: Statistics) -> Effort:
+        return Effort.of(self.model, layers, statistics, self._costs, self.deadline)
+
+    def gathered(self) -> tuple[Statistics, Reference]:
+        self.statistics_as_given, reference = super().gathered()
+        return self.statistics_as_given, reference
+
+    @cached_property
+    def _followers(self) -> dict[str, _Follower]:
+        return {
+            name: _Follower(model, self) for name, model in self._parts.items() if name not in self._assembly.leading
+        }
+
+    def parts_of(self, written: ir.Model, forms: Forms) -> dict[str, ir.Model]:
+        parts = {name: part_of(written, name, self._parts[name]) for name in self._assembly.leading}
+        return parts | {name: follower.following(forms) for name, follower in self._followers.items()}
+
+    @contextmanager
+    def loaded(self, grids: Grids, runtime: Runtime | OnnxRuntime, forms: Forms) -> Iterator[Run]:
+        """A plan is confirmed and timed as it will be run."""
+        parts = self.parts_of(self.for_trial(grids, self.model, forms), forms)
+        with ExitStack() as open_:
+            yield self._assembly.wired(
+                {name: Graph.of(open_.enter_context(runtime.load(model)), model) for name, model in parts.items()}
+            )

@@ -1,0 +1,118 @@
+"""Judging several files as the one model that they make."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxhone.pipeline import devices, verdict
+from onnxhone.pipeline.results import Measurement
+from onnxhone.pipeline.running import adapted
+from onnxhone.precision.retype import has_half, truly_half
+from onnxhone.targets.ort import RuntimeFailure
+from onnxhone.targets.target import Target
+from onnxhone.whole.assembly import AssemblyJudge, Graph, Graphs, in_use
+from onnxhone.whole.files.folder import MERGED
+
+SPLIT = "with its split decoder"
+
+
+class Written(NamedTuple):
+    stored: Path | ir.Model
+    model: ir.Model
+
+
+Files = Mapping[str, Written]  # By role.
+
+
+class _Trial:
+    def __init__(self, files: Files, judge: AssemblyJudge, target: Target, open_: ExitStack) -> None:
+        self._files, self._judge, self._target, self._open = files, judge, target, open_
+        self._used = {role: files[role] for role in in_use(files)}
+
+    def _load(self, files: Files, threads: int = 1) -> Graphs:
+        originals, runtime = self._judge.subject.files, self._target.runtime
+        return {
+            role: Graph.of(
+                adapted(
+                    self._open.enter_context(runtime.load(stored, threads)),
+                    model,
+                    originals[role].model if role in originals else model,
+                ),
+                model,
+            )
+            for role, (stored, model) in files.items()
+        }
+
+    def _original(self) -> Graphs | None:
+        """None if it does not run there."""
+        subject, threads, reference = self._judge.subject, self._judge.options.threads, self._judge.reference
+        if not self._target.child and threads == 1:
+            return subject.originals
+        models = {role: subject.files[role].run.model for role in subject.originals}
+        try:
+            loaded = self._load({role: Written(model, model) for role, model in models.items()}, threads)
+            if reference is not None:
+                subject.wired(loaded)(verdict.typical_feed(reference))
+        except RuntimeFailure:
+            return None
+        return loaded
+
+    def _variation_fault(self, judged: Graphs) -> str | None:
+        judge = self._judge
+        for where in judge.variations:
+            if where == SPLIT and len(self._used) == len(self._files):
+                continue
+            split = self._load(
+                {role: file for role, file in self._files.items() if where == SPLIT and role not in judged}
+            )
+            loaded = {role: graph for role, graph in {**judged, **split}.items() if not split or role != MERGED}
+            if fault := verdict.variation_fault(judge.subject.wired(loaded), judge, where):
+                return fault
+        return None
+
+    def measurement(self, blank: Measurement, exact: bool) -> Measurement:
+        judge, target = self._judge, self._target
+        as_written = self._load(self._used)
+        halves = {} if exact or target.child else {role: truly_half(each.model) for role, each in self._used.items()}
+        judged = {**as_written, **self._load({role: Written(half, half) for role, half in halves.items() if half})}
+        with np.errstate(all="ignore"):
+            if judge.held_out is None:
+                found = verdict.without_data(judge.subject.wired(judged), judge, blank, exact)
+            else:
+                is_half = not exact and any(has_half(each.model) for each in self._used.values())
+                found = judge.held_out_check(judged, blank, exact, is_half)
+            if found.verdict != "fail" and (fault := self._variation_fault(judged)):
+                found = replace(found, verdict="fail", reason=fault)
+        if judge.reference is None:
+            return found
+        base, threads = self._original(), judge.options.threads
+        timed = as_written if threads == 1 else self._load(self._used, threads)
+        found = judge.timed(found, [timed] if base is None else [base, timed], verdict.typical_feed(judge.reference))
+        if base is None:
+            found = replace(found, notes=[*found.notes, f"the original does not run on {target.runtime.title}"])
+        return found if base is not None and target.is_timed else replace(found, speedup=None)
+
+
+def measure(files: Files, judge: AssemblyJudge, target: Target, exact: bool = False) -> Measurement:
+    if target.emulator:
+        target = replace(target, emulator=None, remedy="a model of several graphs is not run on an emulator")
+    blank = Measurement(target.name, target.runtime.name, "unverified")
+    ruled = [devices.by_rules(blank, file.model, target) for file in files.values()]
+    if broken := next((each for each in ruled if each.verdict == "fail"), None):
+        return broken
+    blank = replace(blank, notes=list(dict.fromkeys(note for each in ruled for note in each.notes)))
+    if judge.subject.run.failure:
+        return replace(blank, reason=f"the original does not run here. {judge.subject.run.failure}")
+    try:
+        with ExitStack() as open_:
+            found = _Trial(files, judge, target, open_).measurement(blank, exact)
+    except RuntimeFailure as failure:
+        return replace(blank, verdict="fail", reason=failure.cause)
+    for role in in_use(files):
+        found = devices.on_device(found, *files[role], judge, target)
+    return found
