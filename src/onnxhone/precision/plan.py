@@ -21,6 +21,7 @@ _FORMS = {
     "fp16-weights": (16, 0.0005),
     "fp16": (16, 0.002),
     "int8-weights": (8, 0.05),
+    "int16-static": (8, 0.05),
     "int8-dynamic": (8, 0.7),
     "int8-static": (8, 1.0),
     "int4-weights": (4, 12.0),
@@ -57,7 +58,7 @@ class Form:
 
     @property
     def is_integer(self) -> bool:
-        return self.name in ("int8-static", "int8-dynamic")
+        return self.name in ("int8-static", "int16-static", "int8-dynamic")
 
     def __str__(self) -> str:
         options = [text for text, used in (("smoothed", self.smooth), ("per token", self.per_token)) if used]
@@ -66,6 +67,7 @@ class Form:
 
 FP32, FP16, FP16_WEIGHTS = Form("fp32"), Form("fp16"), Form("fp16-weights")
 INT8_WEIGHTS, DYNAMIC, STATIC = Form("int8-weights"), Form("int8-dynamic"), Form("int8-static")
+WIDE_STATIC = Form("int16-static")  # 8-bit weights and 16-bit activations.
 
 Forms = Mapping[str, Form]
 

@@ -150,6 +150,7 @@ class OnnxRuntime:
     providers: Texts = ()  # Tried before the CPU.
     libraries: Sequence[Path] = ()  # Of custom operators.
     avoid_saturation: bool = False  # Trade speed for the results that full-range weights give on a CPU with VNNI.
+    fuses_qdq: bool = True  # Without, it rounds just where the file says, as another processor would.
     optimize: bool = True  # Turned off for an original that runs only so.
     title = "ONNX Runtime"
 
@@ -202,6 +203,7 @@ class Session:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
         providers = _providers(ort.providers)
         options.add_session_config_entry("session.x64quantprecision", str(int(ort.avoid_saturation)))
+        options.add_session_config_entry("session.disable_quant_qdq", str(int(not ort.fuses_qdq)))
         options.add_session_config_entry("session.use_env_allocators", _share_one_arena())
         source: bytes | Path
         if isinstance(model, ir.Model):

@@ -82,6 +82,7 @@ def targets_of(options: Options) -> list[Target]:
         options.providers,
         [Path(path) for path in (libraries if isinstance(libraries, list | tuple) else [libraries])],  # type: ignore[arg-type]
         avoid_saturation=min(target.weight_limit for target in targets) > PAIRWISE_SAFE_LIMIT,
+        fuses_qdq=not all(Lowering.QUANTIZE_EVERY_NODE in target.lowerings for target in targets),
     )
     targets = [replace(target, ort=ort) for target in targets]
     return list(map(_located, targets)) if options.check else targets

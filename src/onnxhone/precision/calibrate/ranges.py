@@ -11,7 +11,8 @@ from onnxhone.model.tensors import Array
 from onnxhone.precision.calibrate.statistics import HISTOGRAM_SHIFT, Range, Statistics
 from onnxhone.precision.graph.regions import MOVING, clamp_of, data_readers
 
-STEPS = 255
+STEPS, WIDE_STEPS = 255, 65535
+_WIDE_HEADROOM = 1.5  # 16 bits can spare half of one for what the samples did not reach.
 _HEADROOM = 1.3  # Over a channel's measured range: coarser steps, for fewer clipped extremes.
 _PERCENTILE = 0.99999
 _TIGHTEST = 0.3  # Of the measured range.
@@ -27,19 +28,19 @@ _CONFIDENT_LOGIT = 6.0  # The room that a silent head keeps to fire in, for coar
 
 
 class Grid(NamedTuple):
-    """256 evenly spaced values, zero among them."""
+    """Evenly spaced values, zero among them."""
 
     scale: float
     zero: int  # The code of zero, counting from 0.
 
     @classmethod
-    def covering(cls, low: float, high: float) -> "Grid":
+    def covering(cls, low: float, high: float, steps: int = STEPS, narrowest: float = 1e-6) -> "Grid":
         low, high = min(low, 0), max(high, 0)
-        if high - low < 1e-6:
-            high = low + 1e-6
-        zero = round(-low / (high - low) * STEPS)
-        zero = min(max(zero, int(low < 0)), STEPS - int(high > 0))
-        return cls(float(np.float32(max(-low / max(zero, 1), high / max(STEPS - zero, 1)))), zero)
+        if high - low < narrowest:
+            high = low + narrowest
+        zero = round(-low / (high - low) * steps)
+        zero = min(max(zero, int(low < 0)), steps - int(high > 0))
+        return cls(float(np.float32(max(-low / max(zero, 1), high / max(steps - zero, 1)))), zero)
 
 
 def _clipped(found: Range, low: float, high: float, method: str) -> tuple[float, float]:
@@ -129,10 +130,11 @@ class Grids:
         }
         self._method = method
 
-    def whole(self, value: ir.Value) -> Grid:
+    def whole(self, value: ir.Value, steps: int = STEPS) -> Grid:
         found, (floor, ceiling) = self._ranges[name_of(value)], self._bounds[name_of(value)]
-        low, high = min(max(float(found.low.min()), floor), 0), max(min(float(found.high.max()), ceiling), 0)
-        return Grid.covering(*_clipped(found, low, high, self._method))
+        room, method = (1, self._method) if steps == STEPS else (_WIDE_HEADROOM, "minmax")
+        low, high = max(room * float(found.low.min()), floor), min(room * float(found.high.max()), ceiling)
+        return Grid.covering(*_clipped(found, min(low, 0), max(high, 0), method), steps)
 
     def divided(self, value: ir.Value, divisors: Array, axis: int) -> Grid:
         """Of a layer's input, once each channel is divided."""

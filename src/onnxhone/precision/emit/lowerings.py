@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxhone.model.graph import attribute, is_op
-from onnxhone.precision.emit import storage, symmetric
+from onnxhone.precision.emit import npu, storage, symmetric
 from onnxhone.precision.emit.editing import set_operand, take_over
 from onnxhone.precision.emit.emitter import Emitter
 from onnxhone.simplify.residuals import is_normalized_sum
@@ -51,7 +51,10 @@ def _detach_float_pool(emit: Emitter, node: ir.Node) -> None:
         set_operand(node, 0, emit.before(node).op("Add", emit.constant(np.float32(0), "zero"), node.inputs[0]))
 
 
-STATIC_WRITERS = {Lowering.SYMMETRIC_INPUTS: symmetric.write_symmetric}
+STATIC_WRITERS = {
+    Lowering.QUANTIZE_EVERY_NODE: npu.write_every_node,
+    Lowering.SYMMETRIC_INPUTS: symmetric.write_symmetric,
+}
 # For float layers with narrow weights, by their kind.
 WRITERS = {
     "product": {Lowering.CONVOLVE_PRODUCTS: storage.write_pointwise},

@@ -129,7 +129,7 @@ def _is_layer(node: ir.Node) -> bool:
     return is_op(node, *HEAVY) and not is_outer
 
 
-def _mask(seed: ir.Node) -> list[ir.Node] | None:
+def mask_carriers(seed: ir.Node) -> list[ir.Node] | None:
     """The nodes that carry a very negative constant, if it only ever ends as an attention mask."""
     carriers = reachable([seed], lambda node: [] if is_op(node, *_MASK_ENDS) else _readers(node))
     for node in carriers:
@@ -146,7 +146,7 @@ def find_masks(graph: ir.Graph) -> dict[ir.Node, None]:
     seeds = [
         node for node in candidates if any(v.min(initial=0) < _MASKING and v.max() <= _ROOMY for v in _constants(node))
     ]
-    return dict.fromkeys(node for seed in seeds for node in _mask(seed) or ())
+    return dict.fromkeys(node for seed in seeds for node in mask_carriers(seed) or ())
 
 
 def assess(graph: ir.Graph, ranges: Mapping[str, Range], masks: Container[ir.Node]) -> dict[ir.Node, str]:

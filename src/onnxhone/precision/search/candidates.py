@@ -13,14 +13,16 @@ from onnxhone.precision.calibrate.statistics import Statistics, moments_key
 from onnxhone.precision.emit.half import half_slots
 from onnxhone.precision.emit.storage import BLOCKS_OPSET, PER_AXIS_OPSET
 from onnxhone.precision.graph.layers import Layer, key_of, sharing
+from onnxhone.precision.graph.npu import activations_of, is_float, is_quantizable, takes_16_bits
 from onnxhone.precision.graph.regions import exits
-from onnxhone.precision.plan import DYNAMIC, FP16, FP16_WEIGHTS, FP32, INT8_WEIGHTS, STATIC, Form, Plan
+from onnxhone.precision.plan import DYNAMIC, FP16, FP16_WEIGHTS, FP32, INT8_WEIGHTS, STATIC, WIDE_STATIC, Form, Plan
 from onnxhone.precision.search.selection import Selection
 from onnxhone.precision.variants import Variant
 from onnxhone.targets.rules import WHOLE_BLOCKS
 from onnxhone.targets.target import Feature, Lowering, Target
 
 FIRST_OPSETS = {STATIC: (13, "DequantizeLinear with a scale per channel"), DYNAMIC: (11, "DynamicQuantizeLinear")}
+_WIDE_OPSET = (21, "QuantizeLinear with 16 bits")
 _FEWEST_WEIGHTS = 128  # Below this, the scales and nodes outweigh what is saved.
 _BLOCKS = {4: 64, 8: 128}  # By bits. Shorter ones are more exact, and store more scales.
 _BLOCK_RULE = "packed weights need a block, and integer forms take none"
@@ -35,6 +37,7 @@ def lowerings_need(variant: Variant, target: Target) -> list[tuple[int, str]]:
     """The opsets that the target's way of writing the variant asks for, each with its operator."""
     wanted = {
         Lowering.DEQUANTIZE_WEIGHTS: (variant.is_integer, FIRST_OPSETS[STATIC]),
+        Lowering.QUANTIZE_EVERY_NODE: (bool(variant.kernels), _WIDE_OPSET),
         Lowering.DEQUANTIZE_BLOCKS: (variant.bits == 4, (BLOCKS_OPSET, "DequantizeLinear with blocks")),
     }
     return [need for lowering, (applies, need) in wanted.items() if applies and lowering in target.lowerings]
@@ -82,9 +85,22 @@ class Candidates:
             return f"{self.target.name} has no fp16 kernel for {node.op_type}"
         if form == FP16:
             return None if self.target.has(Feature.HALF_ARITHMETIC) else f"{self.target.name} computes in fp32"
+        if form.name in (STATIC.name, WIDE_STATIC.name) and Lowering.QUANTIZE_EVERY_NODE in self.target.lowerings:
+            return next((why for applies, why in self._objections_on_npu(form, node) if applies), None)
         if layer is None:
             return "it has no weights"
         return next((why for applies, why in self._objections(form, layer) if applies), None)
+
+    def _objections_on_npu(self, form: Form, node: ir.Node) -> Iterator[tuple[object, str]]:
+        name, opset = self.target.name, opset_of(self.model)
+        yield not (self.target.kernels and is_quantizable(node)), f"{name} has no integer kernel for it"
+        yield form != Form(form.name), f"{name} takes no option on a static layer"
+        yield form == WIDE_STATIC and not takes_16_bits(node), f"{name} has no 16-bit {node.op_type}"
+        yield node.graph is not self.model.graph, "no ranges are measured inside a branch or loop"
+        values = (*activations_of(node), *filter(is_float, node.outputs))
+        yield any(name_of(value) not in self.statistics.ranges for value in values), "its ranges need --data"
+        first = (_WIDE_OPSET if form == WIDE_STATIC else FIRST_OPSETS[STATIC])[0]
+        yield opset < first, f"{name} has no {form.name} at opset {opset}"
 
     def _objections(self, form: Form, layer: Layer) -> Iterator[tuple[object, str]]:
         target, kind, opset = self.target, layer.kind, opset_of(self.model)
@@ -116,6 +132,7 @@ class Candidates:
             one_axis = len(layer.weight.channel_axes) <= 1 and opset >= PER_AXIS_OPSET
             yield Lowering.DEQUANTIZE_TABLES in target.lowerings and not one_axis, "DequantizeLinear cannot widen it"
             return
+        yield form.name == WIDE_STATIC.name, f"{target.name} takes no 16-bit activations"
         lacking = f"{target.name} has no {form.name.removeprefix('int8-')} integer kernel for it"
         yield (form.name, kind) not in target.kernels or (kind == "recurrent" and not has_own_operators), lacking
         if form.name == STATIC.name:

@@ -4,7 +4,7 @@ The price of a plan is its time plus three times its size, each as a share of th
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -33,6 +33,7 @@ def forms_of(choice: Choice) -> dict[str, Form]:
 class Chooser:
     prices: Mapping[Unit, Mapping[Form, float]]  # As shares of the original's time.
     borders: Sequence[Edge] = ()  # What it costs to part two nodes, the source's side being integer.
+    bordered: Container[Unit] = ()  # Those whose side the cut decides.
 
     def without(self, unwanted: Callable[[Form], bool]) -> "Chooser":
         prices = {
@@ -51,11 +52,7 @@ class Chooser:
                 for form, price in prices.items()
                 if pinned.get(unit, form) == form
             }
-            static = (
-                totals.pop(STATIC, UNCUTTABLE)
-                if self.borders and unit.layers and unit.layers[0].kind == "conv"
-                else None
-            )
+            static = totals.pop(STATIC, UNCUTTABLE) if self.borders and unit in self.bordered else None
             choice[unit] = min(totals, key=totals.__getitem__, default=STATIC)
             if static is not None:
                 gain = totals.get(choice[unit], UNCUTTABLE) - static
@@ -75,7 +72,7 @@ class Chooser:
         def fits(choice: Choice) -> bool:
             return sum(errors(unit, form) for unit, form in choice.items()) <= allowed
 
-        best: Choice = dict.fromkeys(self.prices, FP32)
+        best = {unit: min(forms, key=lambda form: form.noise, default=FP32) for unit, forms in self.prices.items()}
         pinned: Choice = {}
         low, high = 1e-5 / max(allowed, 1e-30), 1e3 / max(allowed, 1e-30)
         for _ in range(_REFILLS if allowed > 0 else 0):
@@ -114,7 +111,8 @@ def make_chooser(
 
     prices = {unit: {form: price(unit, form) for form in unit.candidates} for unit in units}
     borders = [] if eager else _borders(graph, units, target, costs, statistics)
-    return Chooser(prices, [(tail, head, nanoseconds / total_time) for tail, head, nanoseconds in borders])
+    convs = {unit for unit in units if unit.layers and unit.layers[0].kind == "conv"}
+    return Chooser(prices, [(tail, head, nanoseconds / total_time) for tail, head, nanoseconds in borders], convs)
 
 
 def _borders(
