@@ -128,6 +128,11 @@ def test_class_folders(tmp_path, photos):
         accuracy(home(tmp_path, photos, id2label={0: "ant", 1: "bee", 2: "dog"}), tmp_path, "folders")
 
 
+def test_labels_show_that_plain_scores_are_classes(tmp_path, photos):
+    photos.graph.output[0].name = photos.graph.node[-1].output[0] = "y"
+    assert accuracy(photos, tmp_path, "folders") == 11 / 12
+
+
 def test_a_table_by_file_name(tmp_path, photos):
     rows = [f"{['ant', 'bee', 'cat'][n % 3]}\\{n // 3}.png,{n % 3}\n" for n in range(12)]
     for head in ("", "filename,kind\n"):

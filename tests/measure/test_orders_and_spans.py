@@ -83,6 +83,17 @@ def test_near_ties_may_swap_but_not_become_ties(tmp_path, rng):
     assert result.comparisons[0].agreement < 1
 
 
+def test_a_reranker_must_take_longer_texts(tmp_path, rng):
+    table = scores(rng)
+    graph = f"""({tiny.TOKENS}) => (float[B,1] logits) {{
+        length = Shape<start=1>(input_ids)  sign = Gather(signs, length)  axis = Constant<value_ints=[1]>()
+        rows = Gather(table, input_ids)  sum = ReduceSum<keepdims=0>(rows, axis)  logits = Mul(sum, sign) }}"""
+    other = tiny.model(graph, table=np.r_[np.zeros(4), table[4:]][:, None], signs=np.where(np.arange(513) > 16, -1, 1))
+    data = jsonl(tmp_path / "a.jsonl", pairs(rng))
+    (found,) = onnxhone.compare(home(tmp_path, summing(table)), other, data=data, task="rank").comparisons
+    assert (found.verdict, found.reason) == ("fail", "its answers differ at a larger size")
+
+
 def test_one_candidate_shows_no_order(tmp_path, rng):
     table, rows = scores(rng), pairs(rng, 100, 1)
     original, other = home(tmp_path, summing(table), **RERANKER), summing(table + 1e-3)

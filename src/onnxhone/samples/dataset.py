@@ -19,7 +19,7 @@ from onnxhone.samples.reader import Reader
 from onnxhone.samples.sources import Sources
 
 
-def _is_given(data: Data | None) -> bool:
+def is_given(data: Data | None) -> bool:
     return data is not None and not (isinstance(data, list | tuple) and not data)
 
 
@@ -87,7 +87,7 @@ def read_dataset(
     surveyor: Surveyor | None = None,
 ) -> Dataset:
     """The samples for calibration and for the verdict, each known to fit the model. Empty without data."""
-    if not _is_given(options.data) and not _is_given(options.test_data):
+    if not is_given(options.data) and not is_given(options.test_data):
         return Dataset()
     if options.calib_limit < 1:
         raise OnnxhoneError(f"--calib-limit is {options.calib_limit}", "give at least 1")
@@ -95,7 +95,7 @@ def read_dataset(
     sources, test = reader.find(options.data), reader.find(options.test_data)
     _set_aside(sources, test)
     draw = Draw(reader, sources, "data", options.calib_limit, options.seed)
-    if _is_given(options.test_data):
+    if is_given(options.test_data):
         limit = max(options.calib_limit, TEST_LIMIT)
         tests = Draw(reader, test, "test_data", limit, options.seed, all_=options.labels is not None)
         dataset = _from_two(draw, tests, surveyor, calibrating)

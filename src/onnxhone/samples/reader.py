@@ -39,8 +39,9 @@ class Reader:
         suits = {"array": True, "image": image_layout(feeder), "text": text_input(feeder)}
         suits["audio"] = expects_audio(feeder, options.preprocess)
         self.usable = {kind for kind, found in suits.items() if found}
-        self.takes_both = bool(suits["image"]) and any(spec.role == "ids" for spec in feeder.wanted)
-        self._for_images, self._for_texts = halves(feeder) if self.takes_both else (feeder, feeder)
+        pictures, texts = halves(feeder)
+        self.takes_both = bool(image_layout(pictures) and text_input(texts))
+        self._for_images, self._for_texts = (pictures, texts) if self.takes_both else (feeder, feeder)
         self._outputs = list(model.graph.outputs)
         self._idle_preprocess = bool(options.preprocess)  # Until it is used, or said to be ignored.
 

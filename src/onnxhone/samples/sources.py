@@ -35,10 +35,10 @@ class Sources:
     objects: list[Any] = field(default_factory=list)
 
     def of_kind(self, kind: str) -> list[Path]:
-        return [file for file in self.files.values() if _kind(file) == kind]
+        return [file for file in self.files.values() if kind_of(file) == kind]
 
 
-def _kind(file: Path) -> str | None:
+def kind_of(file: Path) -> str | None:
     return "array" if TEST_INPUT.fullmatch(file.name) else _KINDS.get(file.suffix.lower())
 
 
@@ -72,13 +72,13 @@ def _files(path: Path, usable: Collection[str] | None, together: Collection[str]
     if not path.is_dir():
         if path.suffix == ".py":
             raise OnnxhoneError(f"{path} names no function", f"write it as {path}:FUNCTION")
-        if _kind(path) is None:
+        if kind_of(path) is None:
             raise OnnxhoneError(f"cannot read samples from {path}", _FORMATS)
         return {path.resolve(): path}
     found: dict[str, dict[Path, Path]] = {}
     unread: Counter[str] = Counter()
     for real, file in _walk(path, path.resolve(), set()):
-        if kind := _kind(file):
+        if kind := kind_of(file):
             found.setdefault(kind, {}).setdefault(real, file)
         else:
             unread[file.suffix.lower() or "without a suffix"] += 1

@@ -36,7 +36,8 @@ class Accuracy(Metric):
         if len(best := max(named, numbered, key=len)) == len(labels):
             return best
         may_be_sorted = not names or all(re.fullmatch(_WORDNET_ID, label) for label in labels)
-        if self.options.labels == FOLDERS and may_be_sorted and len(folders := class_folders(self.options)) == count:
+        folders = class_folders(self.options, self.origins[0].file) if self.options.labels == FOLDERS else []
+        if may_be_sorted and len(folders) == count:
             return {name: {index} for index, name in enumerate(folders)}
         hint = "use its names or their numbers, from 0; id2label in a config.json beside the model gives it names"
         raise no_class(labels - best.keys(), names, count, hint)

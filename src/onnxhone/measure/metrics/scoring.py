@@ -1,6 +1,7 @@
 """The original and each variant, scored against --labels on samples that no search sees."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,15 @@ from onnxhone.measure.reference import Reference, answer
 from onnxhone.measure.roles import Role
 from onnxhone.measure.tasks.classify import Classify
 from onnxhone.measure.tasks.detect.detector import Detector
+from onnxhone.measure.tasks.multilabel import Multilabel
 from onnxhone.measure.tasks.rank.matches import Matches
 from onnxhone.measure.tasks.rank.order import Order
 from onnxhone.measure.tasks.span import Span
+from onnxhone.measure.tasks.tensor import Tensor
 from onnxhone.measure.tasks.text import Text
 from onnxhone.model.tensors import Array
 from onnxhone.options import Options
+from onnxhone.samples.dataset import is_given
 from onnxhone.samples.feeds import Dataset, Run, Sample
 from onnxhone.samples.pool import some
 
@@ -40,8 +44,16 @@ _EVERY = 2**62
 
 def labelled_samples(dataset: Dataset, options: Options, most: int) -> list[Sample]:
     """Every row of --test-data. Of --data, those that calibration leaves, up to about `most`."""
-    more = dataset.reserve.first(_EVERY if options.test_data else most - len(dataset.held_out))
+    more = dataset.reserve.first(_EVERY if is_given(options.test_data) else most - len(dataset.held_out))
     return [*dataset.held_out, *more, *dataset.copies]
+
+
+def _unnamed_classes(role: Role) -> Sequence[int]:
+    """A row of scores that nothing marks as a classifier's is one, if the labels turn out to be its classes."""
+    reading = role.reading
+    if isinstance(reading, Tensor) and role.where == () and reading.channels.axis == -1 and reading.channels.count > 1:
+        return range(reading.channels.count)
+    return reading.classes if isinstance(reading, Multilabel) else ()
 
 
 def _metric_for(roles: Sequence[Role]) -> tuple[type[Metric], Role]:
@@ -50,6 +62,9 @@ def _metric_for(roles: Sequence[Role]) -> tuple[type[Metric], Role]:
         for reading, metric in _METRICS.items():
             if isinstance(role.reading, reading):
                 return metric, role
+    for role in own:
+        if classes := _unnamed_classes(role):
+            return Accuracy, replace(role, reading=Classify(classes=classes))
     raise OnnxhoneError(
         f"--labels has no metric for {some([f'{role.label} as {role.task}' for role in own]) or 'random outputs'}",
         "it scores the tasks classify, detect, text, rank and span; name one with --task, or leave out --labels",

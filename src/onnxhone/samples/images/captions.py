@@ -15,7 +15,7 @@ from onnxhone.progress import say
 from onnxhone.samples.feeder import Feeder
 from onnxhone.samples.feeds import Feed, Origin, Sample
 from onnxhone.samples.images.reading import Preparer, image_sample
-from onnxhone.samples.inputs import TOKEN_ROLES
+from onnxhone.samples.inputs import TOKEN_ROLES, Input
 from onnxhone.samples.labels.by_file import FILES, entries, keyed_rows, matched
 from onnxhone.samples.pool import Pool, batches, count, some
 from onnxhone.samples.text.columns import AnyOf, Choice
@@ -32,11 +32,15 @@ class Captioned(NamedTuple):
     is_own: bool = True
 
 
+def _takes_tokens(spec: Input) -> bool:
+    return spec.role in TOKEN_ROLES or (spec.dtype.kind == "i" and spec.rank == 2 and "text" in spec.name.lower())
+
+
 def halves(feeder: Feeder) -> tuple[Feeder, Feeder]:
     """One that wants only the inputs for pictures, and one that wants only those for texts."""
     pictures, texts = copy.copy(feeder), copy.copy(feeder)
-    pictures.wanted = [spec for spec in feeder.wanted if spec.role not in TOKEN_ROLES]
-    texts.wanted = [spec for spec in feeder.wanted if spec.role in TOKEN_ROLES]
+    pictures.wanted = [spec for spec in feeder.wanted if not _takes_tokens(spec)]
+    texts.wanted = [spec for spec in feeder.wanted if _takes_tokens(spec)]
     return pictures, texts
 
 

@@ -11,7 +11,7 @@ from onnxhone.samples.feeds import Origin, Sample
 from onnxhone.samples.labels.by_file import FILES, Entry, entries_in, matched
 from onnxhone.samples.labels.coco import coco_entries
 from onnxhone.samples.pool import count, some
-from onnxhone.samples.sources import find
+from onnxhone.samples.sources import find, kind_of
 from onnxhone.samples.text.columns import AnyOf, Choice
 from onnxhone.samples.text.tables import rows_in
 
@@ -100,10 +100,10 @@ def _by_file(path: Path, files: Sequence[Path], origins: Sequence[Origin], colum
     return {origin: said.get(origin.file, [None])[0] for origin in origins}
 
 
-def class_folders(options: Options) -> list[str]:
+def class_folders(options: Options, like: Path) -> list[str]:
     """In the order in which torchvision numbers them. The draw may have missed some."""
     files = (file for data in (options.data, options.test_data) for file in find(data).files.values())
-    return sorted({file.absolute().parent.name for file in files if file.suffix.lower() not in (".txt", ".csv")})
+    return sorted({file.absolute().parent.name for file in files if kind_of(file) == kind_of(like)})
 
 
 def read_labels(options: Options, samples: Sequence[Sample], column: AnyOf, may_be_blank: bool = False) -> list[Any]:

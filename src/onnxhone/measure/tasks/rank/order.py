@@ -15,6 +15,7 @@ from onnxhone.samples.text.pairs import pairs_in
 
 _SPREADS_A_UNIT = 2  # Scores that lie closer together than logits do are measured by their own spread.
 _WIDTHS = np.array([1, 1 / 8])  # Within which rivals are counted. Poor candidates crowd together.
+_USUAL_COST = 1 / 16  # Of a squared move.
 _FAR = 2  # Units. A rival from further off is in no estimate, so passing it counts as it is.
 
 
@@ -41,6 +42,8 @@ def _loss(ours: Array, theirs: Array) -> float:
 
 def _errors(scores: Array, moves: Array, everyone: Array) -> tuple[float, float, float]:
     """The error, weight and flip risk of some of a query's candidates, each as if it had moved alone."""
+    if len(everyone) < 2:  # As in another shape. It is taken to have a rival at a usual distance.
+        return min(_USUAL_COST * float(moves[0]) ** 2, 1), 1, 0
     weights, gaps = _weights(everyone), everyone - scores[:, None]
     own, rows = np.abs(gaps).argmin(1), np.arange(len(scores))
     stakes = np.maximum(weights, weights[own, None])
@@ -111,8 +114,6 @@ class Order(Reading[Array]):
         for query, parts in queries.items():
             ours, theirs = (np.concatenate([part[side] for _, part in parts]) / self.unit for side in (1, 2))
             everyone = max(ours, self.known.get(query, ours[:0]) / self.unit, key=len)
-            if len(everyone) < 2:
-                continue
             owners = np.concatenate([np.full(len(part.ours), at) for at, part in parts])
             moves = _without_shift(theirs - ours, theirs - ours if len(ours) > 1 else every_move / self.unit)
             for at in np.unique(owners):
