@@ -8,14 +8,15 @@ from onnxhone.precision.graph.learned import fake_quantizers
 from onnxhone.precision.graph.preparing import unfused
 from onnxhone.precision.half_planner import HalfPlanner
 from onnxhone.precision.integer_planner import IntegerPlanner
+from onnxhone.precision.npu_planner import NpuPlanner
 from onnxhone.precision.plan import (
     STATIC,
 )
-from onnxhone.precision.planning import Quantized, Request
+from onnxhone.precision.planning import Planner, Quantized, Request
 from onnxhone.precision.search.candidates import FIRST_OPSETS, kernel_form, lowerings_need
 from onnxhone.precision.variants import Variant
 from onnxhone.targets.table import TARGETS
-from onnxhone.targets.target import Target
+from onnxhone.targets.target import Lowering, Target
 
 
 def has_wide_weights(model: ir.Model) -> bool:
@@ -32,7 +33,14 @@ def opset_needed(model: ir.Model, variant: Variant, has_data: bool, target: Targ
     return max(needs, default=(7, "Mul with broadcasting"))
 
 
+def _planner_for(request: Request) -> type[Planner]:
+    target, variant = request.target, request.variant
+    if Lowering.QUANTIZE_EVERY_NODE in target.lowerings and target.kernels and variant.kernels and request.samples:
+        return NpuPlanner
+    return IntegerPlanner if variant.is_integer else HalfPlanner
+
+
 def quantize(model: ir.Model, request: Request) -> Quantized:
     """The model is left as it is."""
     with threadpool_limits(1, "blas"):  # The cores are shared out by layer and by sample instead.
-        return (IntegerPlanner if request.variant.is_integer else HalfPlanner)(model, request).run()
+        return _planner_for(request)(model, request).run()

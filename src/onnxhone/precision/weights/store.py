@@ -19,6 +19,7 @@ from onnxhone.targets.target import FULL_LIMIT, Lowering, Target
 HALF_MAX = 65504.0
 MASK_IN_HALF = -32000.0  # Masks as well as the lowest float does, and two of them add up without overflow.
 _BIAS_CODES = 2.0**27  # Leaves room in int32 for a clipped input range and for the products.
+_WIDE_BIAS_ROOM = 32  # Beside 16-bit activations, a bias has 256 times the codes, of which int32 can spare 8.
 
 
 @dataclass(frozen=True)
@@ -131,5 +132,7 @@ class WeightStore:
                 largest = (0 if bias is None else np.abs(bias)[:, None]) + (results.reach.max() if results else 0)
                 reach = inputs.reach if divisors is None else inputs.reach.max() / divisors.max()
                 step = max(float(reach.max()), 1e-6) / 255
+                if bias is not None and Lowering.QUANTIZE_EVERY_NODE in self.target.lowerings:
+                    largest = np.maximum(largest, np.abs(bias)[:, None] * _WIDE_BIAS_ROOM)
                 scales = np.maximum(scales, largest / (step * layer.gain * _BIAS_CODES), dtype=np.float32)
         return scales if self.settings.per_channel else np.full_like(scales, scales.max())
