@@ -10,7 +10,7 @@ import soundfile
 from onnx import numpy_helper
 from PIL import Image
 
-WIDTH, END, START = 64, 1, 2
+WIDTH, END, START = 128, 1, 2
 WORDS = ["<pad>", "</s>", "<s>", "<user>", *(f"w{number}" for number in range(44))]
 _SHAPES = {"table": (len(WORDS), WIDTH), "places": (40, WIDTH), "patches": (48, WIDTH), "frames": (400, WIDTH)}
 _INTEGERS = {"zero": 0, "one": 1, "two": 2, "axis0": [0], "axis1": [1], "axes12": [1, 2]}

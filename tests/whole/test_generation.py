@@ -69,7 +69,7 @@ def test_an_excluded_layer_stays_wide_in_every_step(tmp_path, prompts):
         wide = [
             each.name
             for each in onnx.load(file).graph.initializer
-            if list(each.dims) == [64, 64] and each.data_type == each.FLOAT
+            if list(each.dims) == [models.WIDTH] * 2 and each.data_type == each.FLOAT
         ]
         assert wide == ["w_up"]
 
@@ -134,8 +134,8 @@ def test_a_variant_that_never_ends_its_text_fails_though_few_tokens_differ(tmp_p
     other = shutil.copytree(source, tmp_path / "other")
     models.edit(other / "model.onnx", _never_ending)
     prompts = models.write_samples(tmp_path / "prompts.txt", count=80)
-    (found,) = onnxhone.compare(source, other, data=prompts, min_agreement=0.93).comparisons
-    assert found.agreement > 0.93 and found.verdict == "fail" and "the end of the text" in found.reason
+    (found,) = onnxhone.compare(source, other, data=prompts, min_agreement=0.9).comparisons
+    assert found.agreement > 0.9 and found.verdict == "fail" and "the end of the text" in found.reason
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
+from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.load import Source, load
 from onnxhone.model.io.save import Draft
 from onnxhone.model.opsets import opset_of
@@ -21,6 +22,7 @@ from onnxhone.precision.planning import Quantized
 from onnxhone.precision.variants import VARIANTS, Variant
 from onnxhone.samples.feeds import Feed
 from onnxhone.targets import releases
+from onnxhone.targets.target import Feature
 from onnxhone.whole.assembly import Assembly, AssemblyJudge, in_use
 from onnxhone.whole.files.folder import Folder
 from onnxhone.whole.graphs import inner_name
@@ -79,6 +81,8 @@ class WholeJob(Job):
         return self._kind.judge(self._kind.subject(self._folder, options, self.target.ort))
 
     def _refuse_unfit(self, variant: Variant) -> None:
+        if not self.target.has(Feature.DYNAMIC_SHAPES):
+            raise OnnxhoneError(f"{self.target.name} takes one graph at a time", "pass each .onnx file alone")
         for maker in self._parts.values():
             maker.refuse_unfit(variant)
 
