@@ -32,8 +32,8 @@ def model_of(signature: str, constants: str, nodes: str, opset: int) -> onnx.Mod
 def test_rule(line: int) -> None:
     title, signature, constants, nodes, expected = CASES[line]
     name, _, opset = title.partition(" @")
-    assert name in RULES
-    result, stats = simplified(model_of(signature, constants, nodes, int(opset or 17)))
+    assert name in RULES or name in STEPS
+    result, stats = simplified(model_of(signature, constants, nodes, int(opset or 17)), also=[name])
     if expected == "declines":
         assert name not in stats.rewrites
     else:
@@ -42,7 +42,7 @@ def test_rule(line: int) -> None:
 
 
 def test_every_rule_has_a_case() -> None:
-    assert {case[0].split()[0] for case in CASES.values()} == set(RULES)
+    assert {case[0].split()[0] for case in CASES.values()} - set(STEPS) == set(RULES)
 
 
 def test_every_alias_names_a_rule() -> None:

@@ -38,7 +38,7 @@ class Workload:
 
 class _Counter:
     def __init__(self, model: ir.Model) -> None:
-        self._known = inferred(model)
+        self._known = inferred(model, unpadded=True)
         self._made_from: dict[ir.Value, frozenset[ir.Value]] = {}
 
     def _weights(self, value: ir.Value) -> frozenset[ir.Value]:

@@ -20,7 +20,7 @@ def _cell(text: str | None) -> str:
 
 
 def markdown() -> str:
-    lines = [_HEAD, "## Always\n", "| Step | Before → after |\n|---|---|"]
+    lines = [_HEAD, "## Steps on the whole graph\n", "| Step | Before → after |\n|---|---|"]
     lines += [f"| `{name}` | {_cell(text)} |" for name, text in STEPS.items()]
     for name, members in groupby(sorted(RULES.values(), key=family), family):
         rules = list(members)

@@ -8,7 +8,17 @@ import onnx_ir as ir
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.builder import Names
 from onnxhone.model.contract import checker_complaint
-from onnxhone.model.graph import all_nodes, constant_tensor, is_op, name_of, operand, origins, producer, set_origins
+from onnxhone.model.graph import (
+    all_graphs,
+    all_nodes,
+    constant_tensor,
+    is_op,
+    name_of,
+    operand,
+    origins,
+    producer,
+    set_origins,
+)
 from onnxhone.model.operands import Unproven
 from onnxhone.model.shapes import Inference
 from onnxhone.model.shapes.forced import forced_axes
@@ -18,13 +28,21 @@ from onnxhone.simplify.fragile import fragile_nodes
 from onnxhone.simplify.matching import use_count
 from onnxhone.simplify.registry import Phase, Rule
 from onnxhone.simplify.rewriter import FoldingLimit, Rewriter, Sweep
+from onnxhone.simplify.tokens.packing import pack
+from onnxhone.simplify.tokens.padding import Padding
+from onnxhone.simplify.tokens.unread import skip_unread_positions
 
 # What the driver does itself. These can be skipped by name, like rules.
 DEAD_NODES, EQUAL_CONSTANTS = "remove_dead_nodes", "merge_equal_constants"
+UNREAD_POSITIONS, PADDING, MASKED_OUTPUTS = "skip_unread_positions", "skip_padding", "skip_masked_outputs"
 STEPS = {
     DEAD_NODES: "A node on which no output depends -> nothing",
     EQUAL_CONSTANTS: "Constants of the same type, shape and bits -> one constant",
+    UNREAD_POSITIONS: "Gather or Slice of one position, after layers that treat each apart -> those layers on that one",
+    PADDING: "Layers that treat each token apart -> those on the tokens that outputs depend on, for some targets",
+    MASKED_OUTPUTS: "The same under `--skip-padding` -> zeros in the outputs at masked tokens",
 }
+OPTIONAL_STEPS = (PADDING, MASKED_OUTPUTS)
 
 # Limits that only rules which undo each other reach.
 _MAX_SWEEPS, _MAX_REWRITES_OF_A_NODE = 24, 48
@@ -51,6 +69,7 @@ class Driver:
         self._may_be_forced = True
         self._fragile = fragile_nodes(model.graph)
         self.rewrites: Counter[str] = Counter()
+        self.outputs_hold_padding = False
 
     def run(self) -> None:
         """Rewrite the model, and write its shapes."""
@@ -59,7 +78,9 @@ class Driver:
             self._stage, self._by_op = Phase(min(index, max(Phase))), {}
             before = self.rewrites.total()
             self._run_sweep()
-            if self._stage == max(Phase) and self.rewrites.total() == before:
+            is_settled = self._stage == max(Phase) and self.rewrites.total() == before
+            # These need the final shapes and layers, and one more sweep after them.
+            if is_settled and (index + 1 == _MAX_SWEEPS or not (self._skip_unread() or self._skip_padding())):
                 break
         self._name_nodes()
         # Other shapes would let the runtime fuse, and so round, differently.
@@ -67,6 +88,28 @@ class Driver:
         self._sweep.known.write()
         for value, shape in declared:
             value.shape = shape
+
+    def _skip_unread(self) -> bool:
+        graphs, fixed = list(all_graphs(self._model.graph)) * (UNREAD_POSITIONS in self._steps), set(self._fragile)
+        if count := sum(skip_unread_positions(Rewriter(graph, self._names, self._sweep), fixed) for graph in graphs):
+            self.rewrites[UNREAD_POSITIONS] += count
+        return bool(count)
+
+    def _skip_padding(self) -> bool:
+        """Packs one group of layers, since the next may read its results."""
+        if self._steps.isdisjoint(OPTIONAL_STEPS):
+            return False
+        padding, step = Padding(self._model, self._fragile), PADDING
+        most = padding.packable(outputs_are_masked=True)
+        groups = most and padding.packable(outputs_are_masked=False)
+        if sum(len(group.nodes) for group in most) > sum(len(group.nodes) for group in groups):
+            self.outputs_hold_padding = MASKED_OUTPUTS not in self._steps
+            groups, step = (groups, step) if self.outputs_hold_padding else (most, MASKED_OUTPUTS)
+        if not groups or step not in self._steps:
+            return False
+        pack(groups[0], padding.known, Rewriter(self._model.graph, self._names, self._sweep))
+        self.rewrites[step] += 1
+        return True
 
     def _name_nodes(self) -> None:
         """Runtimes refuse two nodes of one name. Naming those that have none would only grow the file."""

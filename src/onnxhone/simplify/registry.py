@@ -30,16 +30,18 @@ class Rule:
     apply: Apply
     phase: Phase
     opset: int
+    optional: bool
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(*op_types: str, phase: Phase = Phase.CLEAN, opset: int = 0) -> Callable[[F], F]:
+def rule(*op_types: str, phase: Phase = Phase.CLEAN, opset: int = 0, optional: bool = False) -> Callable[[F], F]:
     """Register a rewrite of nodes of these types, or of all standard nodes if none is given.
 
     The function gets the node and a `Rewriter`, and returns the values that replace the node's outputs, or None to
     decline. It runs only on models of `opset` or later. Write another domain's operator as `domain::Type`.
+    An `optional` rule runs only where it is asked for, since not every runtime takes what it writes.
     """
     if not all(isinstance(op_type, str) for op_type in op_types):
         raise OnnxhoneError("@rule takes operator types", 'write it as @rule("Transpose")')
@@ -48,7 +50,7 @@ def rule(*op_types: str, phase: Phase = Phase.CLEAN, opset: int = 0) -> Callable
         name, known = apply.__name__, RULES.get(apply.__name__)
         if known is not None and known.apply.__module__ != apply.__module__:
             raise OnnxhoneError(f"there is already a rule named {name!r}", "give the function another name")
-        RULES[name] = Rule(name, op_types, apply, phase, opset)
+        RULES[name] = Rule(name, op_types, apply, phase, opset, optional)
         return apply
 
     return register

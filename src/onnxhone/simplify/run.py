@@ -1,7 +1,7 @@
 """Simplifying a model in place."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -15,12 +15,13 @@ from onnxhone.model.shapes.inference import OLDEST_OPSET
 from onnxhone.simplify import residuals
 from onnxhone.simplify.driver import STEPS, Driver
 from onnxhone.simplify.registry import RULES
-from onnxhone.simplify.skipping import resolve
+from onnxhone.simplify.skipping import optional_names, resolve
 
 
 @dataclass
 class Stats:
     rewrites: Counter[str] = field(default_factory=Counter)  # How often each rule applied.
+    outputs_hold_padding: bool = False  # Whether only the outputs keep some layers from skipping the padding.
     checked: bool = False  # Whether the result ran and gave the original's outputs.
     why_unchecked: str = ""
     left_out: tuple[str, ...] = ()  # The rules that the check found guilty.
@@ -35,14 +36,20 @@ def _inline(model: ir.Model) -> None:
 
 
 def simplify(
-    model: ir.Model, *, skip: Iterable[str] = (), size_threshold: int | None = None, fixed_shapes: bool = False
+    model: ir.Model,
+    *,
+    skip: Iterable[str] = (),
+    also: Collection[str] = (),
+    size_threshold: int | None = None,
+    fixed_shapes: bool = False,
 ) -> Stats:
     """Apply every rule but those in `skip`, and write the types and shapes of the intermediates.
 
-    No folded constant is larger than `size_threshold` bytes. `fixed_shapes` says that the model will only ever run at
-    its declared input shapes, so that Reshape targets may spell out their sizes.
+    `also` names the optional rules to apply. No folded constant is larger than `size_threshold` bytes. `fixed_shapes`
+    says that the model will only ever run at its declared input shapes, so that Reshape targets may spell out their
+    sizes.
     """
-    skipped = resolve(skip)
+    skipped = resolve(skip) | optional_names().difference(also)
     if model.ir_version < 4:  # There every initializer must be an input, and none can be overridden.
         freeze_weight_inputs(model)
     _inline(model)
@@ -54,4 +61,4 @@ def simplify(
     declared = residuals.declared_shapes(model.graph)
     driver.run()
     residuals.keep_apart(declared, shapes_were_computed="make_reshape_target_constant" in driver.rewrites)
-    return Stats(driver.rewrites)
+    return Stats(driver.rewrites, driver.outputs_hold_padding)

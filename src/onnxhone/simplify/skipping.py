@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from onnxhone.arguments import listed
 from onnxhone.errors import unknown_name
-from onnxhone.simplify.driver import DEAD_NODES, EQUAL_CONSTANTS, STEPS
+from onnxhone.simplify.driver import DEAD_NODES, EQUAL_CONSTANTS, OPTIONAL_STEPS, STEPS, UNREAD_POSITIONS
 from onnxhone.simplify.registry import RULES, Rule
 
 _INTO_CONV = ("fold_affine_into_conv",)
@@ -38,17 +38,23 @@ def family(rule: Rule) -> str:
     return rule.apply.__module__.rpartition(".")[2]
 
 
+def optional_names() -> set[str]:
+    """The rules and steps that run only where they are asked for."""
+    return {*OPTIONAL_STEPS, *(rule.name for rule in RULES.values() if rule.optional)}
+
+
 def groups() -> dict[str, tuple[str, ...]]:
     """Every accepted name, with the rules and steps that it stands for."""
     families: dict[str, tuple[str, ...]] = {}
     for rule in RULES.values():
         families[family(rule)] = (*families.get(family(rule), ()), rule.name)
     plain = {"folding", "duplicates", "no_ops"}
+    fusions = (name for group, names in families.items() if group not in plain for name in names)
     return {
         **families,
         **ONNXSLIM_PATTERNS,
         "constant_folding": families["folding"],
-        "graph_fusion": tuple(name for group, names in families.items() if group not in plain for name in names),
+        "graph_fusion": (UNREAD_POSITIONS, *fusions),
         "dead_node_elimination": (DEAD_NODES, *families["no_ops"]),
         "subexpression_elimination": families["duplicates"],
         "weight_tying": (EQUAL_CONSTANTS, "tie_transposed_weights"),

@@ -190,6 +190,10 @@ class Symbols:
         self._broadcast_of[result] = parts
         return result
 
+    def is_broadcast_from(self, dim: Dim, part: Dim) -> bool:
+        """Whether `dim` equals `part` unless that is 1."""
+        return self._broadcast_of.get(part, frozenset([part])) <= self._broadcast_of.get(dim, frozenset([dim]))
+
     def broadcast_shapes(self, *shapes: Dims) -> Dims:
         result = shapes[0]
         for shape in shapes[1:]:

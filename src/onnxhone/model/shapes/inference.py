@@ -8,9 +8,9 @@ import onnx
 import onnx_ir as ir
 
 from onnxhone.model.graph import RUNTIME_DOMAIN, all_graphs, all_nodes, attribute, is_op, subgraphs
-from onnxhone.model.operands import Unproven, axis_in
+from onnxhone.model.operands import Unproven, arg, axis_in
 from onnxhone.model.shapes.contents import CONTENTS
-from onnxhone.model.shapes.dims import Dim, Dims, Symbols, symbol
+from onnxhone.model.shapes.dims import Dim, Dims, Symbols, product, symbol
 from onnxhone.model.shapes.facts import MAX_CONTENT, WITH_CONTENT, Facts, Knowledge
 from onnxhone.model.shapes.fallback import infer_with_onnx, schema_of
 from onnxhone.model.shapes.fused import FUSED_SHAPES
@@ -41,14 +41,20 @@ def namesakes(model: ir.Model) -> dict[str, list[Axis]]:
     return found
 
 
+def _lists_tokens(node: ir.Node) -> bool:
+    """Whether it gives the places of the flags that a CumSum numbers."""
+    return is_op(node, "NonZero") and any(is_op(reader, "CumSum") for reader in arg(node).consumers())
+
+
 class Inference(Knowledge):
     """Starts from the declared inputs and believes no other declared shape.
 
-    Axes that share a name each have a size of their own, except those that `same` maps to an earlier one.
+    Axes that share a name each have a size of their own, except those that `same` maps to an earlier one. For
+    estimates of work, `unpadded` supposes that a model which skips padding finds none.
     """
 
-    def __init__(self, model: ir.Model, same: Mapping[Axis, Axis] | None = None) -> None:
-        self._model = model
+    def __init__(self, model: ir.Model, same: Mapping[Axis, Axis] | None = None, unpadded: bool = False) -> None:
+        self._model, self._unpadded = model, unpadded
         graph = model.graph
         declared = [*graph.inputs, *graph.outputs]
         declared += [value for node in all_nodes(graph) if node.domain for value in node.outputs]
@@ -86,6 +92,8 @@ class Inference(Knowledge):
         if bodies := list(subgraphs(node)):
             return self._control_flow(node, bodies, visit)
         with suppress(*_ILL_FORMED):
+            if self._unpadded and _lists_tokens(node):
+                return [Facts(ir.TensorType(ir.DataType.INT64), (1, product(self.dims(node.inputs[0]))))]
             if not node.domain and self.opset >= OLDEST_OPSET:
                 return infer_common(node, self)
             if node.domain == RUNTIME_DOMAIN and node.op_type in FUSED_SHAPES:
@@ -209,12 +217,12 @@ class Inference(Knowledge):
                         value.shape = None
 
 
-def inferred(model: ir.Model) -> Inference:
-    inference = Inference(model)
+def inferred(model: ir.Model, unpadded: bool = False) -> Inference:
+    inference = Inference(model, unpadded=unpadded)
     inference.graph(model.graph)
     return inference
 
 
-def infer_shapes(model: ir.Model) -> None:
+def infer_shapes(model: ir.Model, unpadded: bool = False) -> None:
     """Rewrite the types and shapes of the model's intermediates, in every scope."""
-    inferred(model).write()
+    inferred(model, unpadded).write()

@@ -22,7 +22,8 @@ def _reshape(node: ir.Node, known: Knowledge) -> Dims:
         elif entry is None or not at_least(entry, 0):
             entry = None
         elif copies and has_wildcard and copied is not None and not vanishes_with(copied, entry):
-            entry = known.symbols.fresh()  # Should it be 0, it copies another size, and the wildcard hides that.
+            # Should it be 0, it copies another size, and the wildcard hides that.
+            entry = entry if known.symbols.is_broadcast_from(copied, entry) else known.symbols.fresh()
         sizes.append(entry)
     if source is not None and sizes.count(None) == 1:
         whole, rest = product(source), product(size for size in sizes if size is not None)

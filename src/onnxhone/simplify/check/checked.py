@@ -1,6 +1,6 @@
 """Simplifying with proof: the result is run against the original, and a rule that breaks it is left out."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -12,9 +12,9 @@ from onnxhone.model.legacy import legacy_nodes
 from onnxhone.model.limits import check_demands
 from onnxhone.model.opsets import with_opset
 from onnxhone.samples.feeds import Feed
-from onnxhone.simplify.check.trials import Shapes, Trials
+from onnxhone.simplify.check.trials import Shapes, Trials, masks_in
 from onnxhone.simplify.check.verify import Expected, name_random_nodes, with_seeds
-from onnxhone.simplify.driver import STEPS
+from onnxhone.simplify.driver import DEAD_NODES, EQUAL_CONSTANTS, MASKED_OUTPUTS, PADDING, UNREAD_POSITIONS
 from onnxhone.simplify.registry import RULES
 from onnxhone.simplify.run import Stats, simplify
 from onnxhone.targets.ort import OnnxRuntime, Session
@@ -29,7 +29,13 @@ class _CannotRun(OnnxhoneError):
 
 
 def _reference(
-    model: ir.Model, ort: OnnxRuntime, feeds: Sequence[Feed], shapes: Shapes, arrays: Feed, optimize: bool
+    model: ir.Model,
+    ort: OnnxRuntime,
+    feeds: Sequence[Feed],
+    shapes: Shapes,
+    arrays: Feed,
+    applied: Container[str],
+    optimize: bool,
 ) -> Expected:
     """The model's outputs on the given feeds, and on generated ones that it accepts."""
     try:
@@ -42,22 +48,27 @@ def _reference(
     if trials.ran:
         trials.at_a_larger_size()
         trials.with_namesakes_apart()
+        if PADDING in applied or MASKED_OUTPUTS in applied:
+            trials.with_padding()
     elif trials.failure is not None and not ran:
         if shapes or arrays:
             raise OnnxhoneError(f"the inputs for the check do not fit: {trials.failure.cause}", trials.failure.hint)
         raise _CannotRun(trials.failure.cause)
     ran += trials.ran
-    return Expected(model, [feed for feed, _ in ran], [outputs for _, outputs in ran], ort)
+    masks = masks_in(model) if MASKED_OUTPUTS in applied else []
+    return Expected(model, [feed for feed, _ in ran], [outputs for _, outputs in ran], ort, masks)
 
 
-def _any_reference(model: ir.Model, ort: OnnxRuntime, feeds: Sequence[Feed], shapes: Shapes, arrays: Feed) -> Expected:
+def _any_reference(
+    model: ir.Model, ort: OnnxRuntime, feeds: Sequence[Feed], shapes: Shapes, arrays: Feed, applied: Container[str]
+) -> Expected:
     """Some old forms run only where the runtime's optimizer fuses them away."""
     try:
-        return _reference(model, ort, feeds, shapes, arrays, optimize=False)
+        return _reference(model, ort, feeds, shapes, arrays, applied, optimize=False)
     except OnnxhoneError:
         if not legacy_nodes(model):
             raise
-    return _reference(model, ort, feeds, shapes, arrays, optimize=True)
+    return _reference(model, ort, feeds, shapes, arrays, applied, optimize=True)
 
 
 def _first_guilty(suspects: Sequence[str], fails_with: Callable[[Sequence[str]], bool]) -> str:
@@ -74,6 +85,7 @@ def simplify_checked(
     feeds: Iterable[Feed] | None = None,
     *,
     skip: Iterable[str] = (),
+    also: Collection[str] = (),
     size_threshold: int | None = None,
     fixed_shapes: bool = False,
     opset: int | None = None,
@@ -95,8 +107,8 @@ def simplify_checked(
     start = model if opset is None else with_opset(model, opset)
 
     def attempt(without: Iterable[str]) -> tuple[ir.Model, Stats]:
-        copy = start.clone()
-        return copy, simplify(copy, skip=[*skipped, *without], size_threshold=size_threshold, fixed_shapes=fixed_shapes)
+        copy, skip = start.clone(), [*skipped, *without]
+        return copy, simplify(copy, skip=skip, also=also, size_threshold=size_threshold, fixed_shapes=fixed_shapes)
 
     def complaint(candidate: ir.Model) -> str | None:
         invalid = checker_complaint(candidate)
@@ -108,12 +120,12 @@ def simplify_checked(
     reference, why_unchecked = None, ""
     try:
         reference = _any_reference(
-            model, ort or OnnxRuntime(), list(feeds or ()), sample_shapes or {}, sample_arrays or {}
+            model, ort or OnnxRuntime(), list(feeds or ()), sample_shapes or {}, sample_arrays or {}, stats.rewrites
         )
     except _CannotRun as error:
         why_unchecked = error.cause
         progress.say(f"the simplified model is unchecked, since the original does not run here: {why_unchecked}")
-    everything = [*STEPS, *RULES]
+    everything = [DEAD_NODES, EQUAL_CONSTANTS, *RULES, UNREAD_POSITIONS, PADDING, MASKED_OUTPUTS]  # As they apply.
 
     def fails_with(kept: Sequence[str]) -> bool:
         return complaint(attempt(set(everything) - set(kept))[0]) is not None

@@ -6,13 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.graph import name_of
 from onnxhone.model.shapes.inference import Axis, namesakes
+from onnxhone.model.tensors import Array
 from onnxhone.samples.feeds import Feed, Outputs
 from onnxhone.samples.generated import generate, input_shapes
+from onnxhone.samples.inputs import inputs_of
 from onnxhone.targets.ort import Session
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -24,6 +27,17 @@ _PATIENCE_SECONDS = 1  # A model that is slower than this is run at two sizes.
 # The largest that is likely to run within those seconds, or else the least. Attention squares the growth.
 _LARGER_SIZES, _MOST_GROWTH, _LARGER_SECONDS = (1056, 544, 288, 160, 96, 64), 17, 0.1
 _PARTINGS = 8  # For each name.
+_PADDINGS, _PADDED_SIZE = 4, 7
+
+
+def masks_in(model: ir.Model) -> list[str]:
+    return [name for name, spec in inputs_of(model).items() if spec.role == "mask" and len(spec.dims or ()) == 2]
+
+
+def _padding(first: int, rows: int, length: int) -> Array:
+    places = np.arange(length)
+    kinds = np.array([places <= length // 2, places >= length // 2, places % 3 != 1, places < 0])
+    return kinds[(first + np.arange(rows)) % _PADDINGS]
 
 
 def _parts(axes: Sequence[Axis]) -> Iterator[tuple[Axis, ...]]:
@@ -82,6 +96,16 @@ class Trials:
             for size in [size for size in larger if growths[size] <= affordable] or larger[-1:]:
                 if self._run(size, 1, self._shapes):
                     return
+
+    def with_padding(self) -> None:
+        """Rows padded on the right and on the left, one with holes, and one that is all padding."""
+        with suppress(OnnxhoneError):
+            feed = generate(self._model, _PADDED_SIZE, 0, self._shapes, _PADDINGS) | self._arrays
+            masks = {name: feed[name].shape for name in masks_in(self._model) if name not in self._arrays}
+            for first in range(0, _PADDINGS, min((shape[0] for shape in masks.values()), default=1) or 1):
+                padded = {name: _padding(first, *shape).astype(feed[name].dtype) for name, shape in masks.items()}
+                if padded:
+                    self.ran.append((feed | padded, self._session.run(feed | padded)))
 
     def with_namesakes_apart(self) -> None:
         """For each name, the first parting of its axes that the model takes: at twice the size, or else at 1."""

@@ -115,16 +115,34 @@ def _opened(model: ir.Model, keys: Sequence[tuple[str, str]], pinned: bool) -> t
     return copy, list(map(name_of, given))
 
 
-def _errors(expected: Sequence[Outputs], got: Sequence[Outputs]) -> Array:
-    """The error of each output, in a row for each feed."""
-    return np.array([list(map(error, a, b)) for a, b in zip(expected, got, strict=True)])
+def _unmasked(output: Any, masks: Sequence[Array]) -> Any:
+    mask = next((mask for mask in masks if isinstance(output, np.ndarray) and output.shape[:2] == mask.shape), None)
+    return output if mask is None else output[mask != 0]
 
 
 class Expected:
-    """A model's outputs on some feeds, with the runtime's optimizations off."""
+    """A model's outputs on some feeds, with the runtime's optimizations off. What its `masks` hide is not compared."""
 
-    def __init__(self, model: ir.Model, feeds: Sequence[Feed], outputs: Sequence[Outputs], ort: OnnxRuntime) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        feeds: Sequence[Feed],
+        outputs: Sequence[Outputs],
+        ort: OnnxRuntime,
+        masks: Sequence[str] = (),
+    ) -> None:
         self._model, self._feeds, self._outputs, self._ort = model, feeds, outputs, ort
+        self._masks = [[feed[name] for name in masks if name in feed] for feed in feeds]
+
+    def _errors(self, expected: Sequence[Outputs], got: Sequence[Outputs]) -> Array:
+        """The error of each output, in a row for each feed."""
+        rows = zip(expected, got, self._masks, strict=True)
+        return np.array(
+            [
+                [error(_unmasked(a, masks), _unmasked(b, masks)) for a, b in zip(*pair, strict=False)]
+                for *pair, masks in rows
+            ]
+        )
 
     def _run(self, model: ir.Model, feeds: Sequence[Feed], optimize: bool = False) -> list[Outputs]:
         return list(map(Session(with_seeds(model), self._ort, optimize=optimize).run, feeds))
@@ -132,7 +150,7 @@ class Expected:
     def complaint(self, candidate: ir.Model) -> str | None:
         """How the candidate differs, if it does by more than rounding explains."""
         try:
-            errors = _errors(self._outputs, self._run(candidate, self._feeds))
+            errors = self._errors(self._outputs, self._run(candidate, self._feeds))
             if errors.max() <= 1 or self._is_rounding(candidate):
                 return None
         except RuntimeFailure as failure:
@@ -154,7 +172,7 @@ class Expected:
             told = [
                 feed | dict(zip(names, row[shared:], strict=True)) for feed, row in zip(feeds, expected, strict=True)
             ]
-            return _errors(expected, self._run(pinned, told, optimize))
+            return self._errors(expected, self._run(pinned, told, optimize))
 
         found = errors_when_told(candidate, self._feeds, optimize=False)
         if found.max() <= 1 or np.isinf(found).any():

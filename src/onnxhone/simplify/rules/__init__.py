@@ -6,11 +6,12 @@ from onnxhone.simplify.rules import no_ops, folding, duplicates, control_flow, s
 
 # Composite operators are recognized before their arithmetic is rearranged.
 from onnxhone.simplify.rules import activations, normalizations
-from onnxhone.simplify.rules import views, transposes, slices, convolutions, matmuls, arithmetic
+from onnxhone.simplify.rules import views, transposes, slices, convolutions, matmuls, attention, arithmetic
 
 __all__ = [
     "activations",
     "arithmetic",
+    "attention",
     "control_flow",
     "convolutions",
     "duplicates",

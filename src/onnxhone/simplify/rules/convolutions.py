@@ -6,9 +6,11 @@ from itertools import product
 import numpy as np
 import onnx_ir as ir
 
+from onnxhone.model.builder import Operand
 from onnxhone.model.graph import attribute, is_op, operand, producer
 from onnxhone.model.kernels import TO_THE_END
 from onnxhone.model.operands import Unproven, arg, array_of, axes_in, ints, scalar_of, tensor_of
+from onnxhone.model.shapes.dims import at_least
 from onnxhone.model.shapes.layout import squeezed_axes
 from onnxhone.model.shapes.operators import POINTWISE
 from onnxhone.model.tensors import Array
@@ -233,3 +235,24 @@ def merge_convs(node: ir.Node, build: Rewriter) -> ir.Value | None:
     bias = narrowed(mix @ bias_of(inner, middle) + bias_of(node, outputs), node.inputs[1])
     build.budget.spend(weight.nbytes, [node.inputs[1], inner.inputs[1]])
     return build.like(inner, inner.inputs[0], weight.reshape(outputs, *shape[1:]), bias)
+
+
+@rule("Conv", phase=Phase.MERGE)
+def convolve_before_upsampling(node: ir.Node, build: Rewriter) -> ir.Value | None:
+    """A 1x1 Conv of an enlarging Resize -> the Resize of that Conv, unless it adds channels"""
+    resize = absorbable(node.inputs[0], "Resize", "Upsample")
+    (outputs, channels, *_), small, large = (
+        _weight_shape(node),
+        build.dims(resize.inputs[0]),
+        build.dims(node.inputs[0]),
+    )
+    grows = small != large and small[:2] == large[:2] and all(map(at_least, large, small))
+    # Only there do the weights of an interpolation not add up to 1, which the bias needs.
+    fills = attribute(resize, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    if not _is_pointwise(node) or outputs > channels or not grows or fills:
+        return None
+    rest: list[Operand] = list(resize.inputs[1:])
+    axes = axes_in(attribute(resize, "axes") or range(len(small)), len(small))
+    if (sizes := operand(resize, 3)) is not None and build.dims(sizes) != (0,) and 1 in axes:
+        rest[2] = build.op("Add", sizes, (np.array(axes, np.int64) == 1) * np.int64(outputs - channels))
+    return build.like(resize, build.like(node, resize.inputs[0], *node.inputs[1:]), *rest)

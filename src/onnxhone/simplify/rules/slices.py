@@ -27,7 +27,7 @@ def cuts_of(node: ir.Node, build: Rewriter) -> Cuts:
     return {axis: cut for axis, cut in cuts.items() if cut[::2] != (0, 1) or cut[1] < TO_THE_END} or cuts
 
 
-def _slice(data: ir.Value, cuts: Cuts, build: Rewriter) -> ir.Value:
+def slice_of(data: ir.Value, cuts: Cuts, build: Rewriter) -> ir.Value:
     axes = sorted(cuts)
     starts, ends, steps = map(list, zip(*(cuts[axis] for axis in axes), strict=True))
     if build.opset < 10:
@@ -50,7 +50,7 @@ def merge_slices(node: ir.Node, build: Rewriter) -> ir.Value:
     cuts = cuts_of(inner, build)
     for axis, cut in cuts_of(node, build).items():
         cuts[axis] = _compose(cuts[axis], cut) if axis in cuts else cut
-    return _slice(arg(inner), cuts, build)
+    return slice_of(arg(inner), cuts, build)
 
 
 def _same_axis(a: ir.Node, b: ir.Node, build: Rewriter) -> bool:

@@ -28,7 +28,7 @@ def constant_target(source: Dims | None, result: Dims, wildcard: int | None = No
     return target
 
 
-def _wildcard(node: ir.Node, build: Rewriter) -> int | None:
+def wildcard_of(node: ir.Node, build: Rewriter) -> int | None:
     entries = build.known.entries(node.inputs[1])
     return entries.index(-1) if -1 in entries else None
 
@@ -63,7 +63,7 @@ def make_reshape_target_constant(node: ir.Node, build: Rewriter) -> ir.Value | N
     if constant_tensor(node.inputs[1]) is not None:
         return None
     source = build.known.about(node.inputs[0]).dims
-    return build.reshape(arg(node), constant_target(source, build.dims(node.outputs[0]), _wildcard(node, build)))
+    return build.reshape(arg(node), constant_target(source, build.dims(node.outputs[0]), wildcard_of(node, build)))
 
 
 @rule("Reshape")
@@ -99,7 +99,7 @@ def merge_reshapes(node: ir.Node, build: Rewriter) -> ir.Value | None:
     copying = [axis for axis, entry in enumerate(entries) if entry == 0 or not isinstance(entry, int)]
     if all(build.dims(data)[axis : axis + 1] == build.dims(node.inputs[0])[axis : axis + 1] for axis in copying):
         return build.like(node, data, node.inputs[1])
-    return build.reshape(data, constant_target(build.dims(data), build.dims(node.outputs[0]), _wildcard(node, build)))
+    return build.reshape(data, constant_target(build.dims(data), build.dims(node.outputs[0]), wildcard_of(node, build)))
 
 
 @rule("Flatten", "Squeeze", "Unsqueeze")

@@ -1,0 +1,55 @@
+"""Variants of graphs whose layers were moved, narrowed or packed. The plans are from onnxhone 0.1.0."""
+
+from pathlib import Path
+
+import attending
+import pytest
+from networks import noise, relative_error
+
+import onnxhone
+from onnxhone.model.io.load import load
+from onnxhone.pipeline.workload import workload
+from onnxhone.precision.plan import Plan
+from onnxhone.simplify import simplify
+from onnxhone.simplify.driver import MASKED_OUTPUTS, PADDING
+
+PLANS = Path(__file__).with_name("plans")
+SAMPLES = {
+    "classifier": [feed for feed in attending.padded_batches(24) if feed["attention_mask"].any(1).all()],
+    "cached_decoder": list(attending.steps(8)),
+    "upsampler": noise(attending.upsampler()),
+}
+
+
+def layer_forms(plan):
+    return [layer.form for layer in plan.layers.values() if layer.op in ("Conv", "Gemm", "MatMul")]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "classifier.int8-dynamic",
+        "classifier.fp16",
+        "cached_decoder.int8-dynamic",
+        "cached_decoder.fp16",
+        "upsampler.int8-static",
+    ],
+)
+def test_a_plan_of_version_1_replays(tmp_path, name):
+    network, variant = name.split(".")
+    model, path, samples = getattr(attending, network)(), PLANS / f"{name}.json", SAMPLES[network]
+    data = None if network == "cached_decoder" else samples
+    result = onnxhone.convert(model, tmp_path / "a.onnx", to=variant, plan=path, data=data, check=False)
+    old = Plan.read(path)
+    assert not result.plan.graph_hash.endswith(old.graph_hash) and layer_forms(result.plan) == layer_forms(old)
+    assert result.size < 0.8 and relative_error(model, result.path, samples) < 0.1
+    again = onnxhone.convert(model, tmp_path / "b.onnx", to=variant, plan=result.plan_path, data=data, check=False)
+    assert again.path.read_bytes() == result.path.read_bytes()
+
+
+def test_the_work_of_a_packed_model_is_counted_as_if_nothing_were_padding():
+    model = load(attending.tagger())
+    plain = workload(model.clone(), {"input_ids": (2, 9)})
+    simplify(model, also=[PADDING, MASKED_OUTPUTS])
+    packed = workload(model, {"input_ids": (2, 9)})
+    assert (packed.multiply_adds, packed.uncounted) == (plain.multiply_adds, 0)
