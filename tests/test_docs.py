@@ -12,6 +12,7 @@ import onnx
 import pytest
 import soundfile
 from networks import Net
+from whole import models
 from zoo.support import write_pictures
 
 import onnxhone
@@ -76,6 +77,8 @@ def template(tmp_path_factory):
     (home / "sentences.txt").write_text("\n".join(sentences[:8]))
     for path in ("quantized.onnx", "out/model.int8.onnx"):
         onnxhone.convert(home / "model.onnx", home / path, "int8-weights", check=False)
+    models.translator(home / "translator")
+    onnxhone.convert(home / "translator", home / "out/int8", "slim", check=False)
     return home
 
 
@@ -91,6 +94,8 @@ def test_a_command(line, project, request):
         return
     if "hf://" in line and not os.environ.get("CI"):
         pytest.skip("it downloads a model")
+    if "translator" in line:
+        models.write_samples(Path("sentences.txt"), count=8)
     if "--target web" in line:
         request.getfixturevalue("web")
     assert main(arguments(line)) == 0

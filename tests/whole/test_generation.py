@@ -10,6 +10,8 @@ from whole import models
 import onnxhone
 from onnxhone import OnnxhoneError, Options
 from onnxhone.cli import main
+from onnxhone.measure.tasks.reading import Example
+from onnxhone.whole.generation.readings import Tokens
 from onnxhone.whole.generation.rules import Rules
 from onnxhone.whole.opening import open_job
 
@@ -196,6 +198,17 @@ def test_graphs_that_make_no_loop_are_refused(tmp_path, prompts):
     models.scale_weight(stale / "decoder_model.onnx", "w_up", 2)
     with pytest.raises(OnnxhoneError, match="has other weights"):
         onnxhone.convert(stale, tmp_path / "out", data=prompts)
+
+
+def test_going_in_circles_earns_no_credit():
+    ids = np.array([[[5, 6]] + [[7, 6]] * 99])
+    ours, theirs = np.tile(np.float32([9, 0]), (1, 100, 1)), np.tile(np.float32([9, 0]), (1, 100, 1))
+    other_ids = ids.copy()
+    other_ids[0, 0] = 6, 5
+    tally = Tokens(frozenset()).compare(Example([ids, ours]), [other_ids, theirs])
+    assert tally.agreeing / tally.total == pytest.approx(0.75, abs=0.01)
+    rules = Rules.of({}, {}, has_encoder=False)
+    assert rules.is_over([1, 2] * 4) and not rules.is_over([1, 2, 1, 2, 1, 2, 1])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The decoding loop, over any runtime: an encoder if there is one, a first step, and later ones on a cache."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -110,9 +111,9 @@ class Loop:
 
     def write(self, state: State, written: int = 0) -> Iterator[tuple[State, int]]:
         """Each token that the model goes on to write, with the state in which it was picked."""
-        for count in range(written, self._rules.most):
+        for count in itertools.count(written):
             yield state, (token := self.pick(state, count))
-            if token in self._rules.ends or count + 1 == self._rules.most:
+            if self._rules.is_over([*state.tokens[-1, state.tokens.shape[1] - count :].tolist(), token]):
                 return
             state = self.advance(state, np.array([token]))
 

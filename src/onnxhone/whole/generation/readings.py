@@ -12,12 +12,14 @@ from onnxhone.measure.tasks.classify import Classify
 from onnxhone.measure.tasks.reading import NEAR_TIE, Example, Reading
 from onnxhone.model.builder import Builder
 from onnxhone.model.tensors import Array
+from onnxhone.whole.generation.rules import repeats
 
 GENERATE = "generate"
 IDS, SCORES, WRITTEN = range(3)  # The places of a run's outputs.
 
 _LIKELIEST = 64  # The rest carry next to no probability, and would take a thousand times the room.
 _FAR_BEHIND = 20  # In logits.
+_ECHO = 3  # Tokens.
 _FIRST, _LAST = range(2)
 _PARTS = {_FIRST: "the first token", _LAST: "the end of the text"}
 
@@ -44,7 +46,7 @@ def likeliest_in_graph(build: Builder, logits: ir.Value, path: ir.Value) -> dict
 
 @dataclass(frozen=True)
 class Tokens(Reading[Sequence[Array]]):
-    """Each next token, judged as a class is."""
+    """Each next token, judged as a class is. One that only goes on with a repetition counts only if it is lost."""
 
     task = GENERATE
     flips_are_rare = True
@@ -62,7 +64,8 @@ class Tokens(Reading[Sequence[Array]]):
         tied = np.minimum(ours[rows, picks] - ours[:, 0], theirs[:, 0] - theirs[rows, picks]) > -NEAR_TIE
         ending = np.flatnonzero(np.isin(ids[:, 0], list(self.ends)))
         parts = Parts.of(np.array([_FIRST, *[_LAST] * len(ending)]), tied[[0, *ending]])
-        return Classify().compare(Example(ours), theirs)._replace(parts=parts)
+        counted = ~np.array(repeats(ids[:, 0].tolist(), _ECHO)) | (picks != 0)
+        return Classify().compare(Example(ours[counted]), theirs[counted])._replace(parts=parts)
 
     def describe_part(self, key: int | str, kept: float, total: float, names: Mapping[int, str]) -> str:
         return f"{_PARTS[int(key)]}: {kept:,.0f} of {total:,.0f} kept"

@@ -12,11 +12,18 @@ from onnxhone.model.tensors import Array
 GENERATION_CONFIG = "generation_config.json"
 
 _MOST_CONTINUING, _MOST_ANSWERING = 32, 128  # New tokens: after a prompt, and from an encoder. More only take time.
+_CIRCLE = 6  # Tokens.
 _POSITIONS = ("max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len")
 
 
 def _tokens(value: Any) -> list[int]:
     return [] if value is None else list(map(int, value)) if isinstance(value, list) else [int(value)]
+
+
+def repeats(tokens: Sequence[int], length: int) -> list[bool]:
+    """For each token, whether it ends a run of this length that came before."""
+    runs = [tuple(tokens[max(end - length, 0) : end]) for end in range(1, len(tokens) + 1)]
+    return [run in runs[:at] for at, run in enumerate(runs)]
 
 
 def _whisper_opening(config: Mapping[str, Any]) -> list[list[int]]:
@@ -83,6 +90,11 @@ class Rules:
             float(config.get("repetition_penalty", 1)),
             int(config.get("no_repeat_ngram_size", 0)),
         )
+
+    def is_over(self, written: Sequence[int]) -> bool:
+        """Left to itself, a greedy decoder often goes in circles, which show nothing more."""
+        is_circling = not self.opening and repeats(written, _CIRCLE)[-1]
+        return written[-1] in self.ends or len(written) >= self.most or is_circling
 
     def _barred(self, tokens: Sequence[int], written: int) -> list[int]:
         size = self.unrepeatable
