@@ -117,9 +117,14 @@ class Job:
             lossless = candidate.exact and result.verdict == "pass" and not self.options.input_shapes
             result = replace(result, plan_path=self.outlet.publish(drafts, result, shelf, lossless, self.options))
         notes = notes_on(result, candidate.quantized, stale=None if result.ok or not output.exists() else output)
+        notes += self._notes()
         if candidate.instead:
             notes.insert(0, f"{variant.name} would be larger than the original, so this is {candidate.instead}")
         return replace(result, notes=notes, accepting_flags=self._accepting_flags(result))
+
+    def _notes(self) -> list[str]:
+        """What holds for all the variants."""
+        return self.maker.notes
 
     def _judged(self, result: VariantResult, drafts: Drafts, candidate: Candidate) -> VariantResult:
         (path,) = (draft.path for draft in drafts.values())

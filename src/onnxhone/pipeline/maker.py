@@ -21,6 +21,7 @@ from onnxhone.model.shapes import infer_shapes
 from onnxhone.options import Options
 from onnxhone.pipeline import fitting, verdict
 from onnxhone.pipeline.judge import Judge
+from onnxhone.pipeline.notes import no_padding_skipped, padding_offer
 from onnxhone.precision import retype
 from onnxhone.precision.plan import STATIC, Plan, Settings
 from onnxhone.precision.planner import has_wide_weights, opset_needed, quantize
@@ -29,11 +30,13 @@ from onnxhone.precision.search.selection import Selection
 from onnxhone.precision.variants import Variant
 from onnxhone.samples.feeds import Feed, Sample
 from onnxhone.simplify import Stats, simplify, simplify_checked
+from onnxhone.simplify.driver import MASKED_OUTPUTS, PADDING
 from onnxhone.targets.loading import load_fault
-from onnxhone.targets.target import Feature, Target, combined
+from onnxhone.targets.target import Feature, Lowering, Target, combined
 
 _SMALL_CONSTANT = 1024  # Bytes: enough for the arithmetic on shapes.
 _IO_TYPES = {"fp16": ir.DataType.FLOAT16, "fp32": ir.DataType.FLOAT}
+_REWRITES = {Lowering.SKIP_PADDING: PADDING, Lowering.FUSE_ROTARY: "fuse_rotary_embedding"}
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,10 @@ class Maker:
 
     @property
     def _simplifying(self) -> dict[str, Any]:
-        return {"fixed_shapes": bool(self.options.input_shapes), "skip": self.target.skipped_rules}
+        on_cpu = self.target.ort.name.endswith("(CPU)")
+        also = [name for lowering, name in _REWRITES.items() if on_cpu and lowering in self.target.lowerings]
+        also += [MASKED_OUTPUTS] * (self.options.skip_padding and PADDING in also)
+        return {"fixed_shapes": bool(self.options.input_shapes), "skip": self.target.skipped_rules, "also": also}
 
     @cached_property
     def _at_opset(self) -> int | None:
@@ -102,6 +108,16 @@ class Maker:
         progress.say("simplifying")
         return simplify_checked(
             subject.model, feeds, opset=self._at_opset, sample_shapes=shapes, ort=subject.ort, **how
+        )
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What holds for all the variants."""
+        stats = self.slim[1]
+        if self.options.skip_padding and not stats.rewrites.keys() & {PADDING, MASKED_OUTPUTS}:
+            return [no_padding_skipped(PADDING in self._simplifying["also"])]
+        return (
+            [padding_offer(self.subject.model, self.subject.dataset.calibration)] if stats.outputs_hold_padding else []
         )
 
     def _checked_feeds(self) -> list[Feed]:

@@ -3,14 +3,20 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+import onnx_ir as ir
+
 from onnxhone.pipeline.results import VariantResult
 from onnxhone.precision.leftovers import Leftover
 from onnxhone.precision.plan import FP32
 from onnxhone.precision.planning import Quantized
 from onnxhone.precision.variants import VARIANTS
+from onnxhone.samples.feeds import Sample
+from onnxhone.simplify.check.trials import masks_in
 
 _SLOWER, _NO_FASTER, _SMALLER = 0.95, 1.03, 0.9
 _NOTABLE_SHARE, _MOST_REASONS = 0.05, 3
+_BATCH, _WORTH_NAMING = 32, 1.1
 
 
 def _account_of(wide: Sequence[Leftover]) -> str:
@@ -20,6 +26,27 @@ def _account_of(wide: Sequence[Leftover]) -> str:
             others = f" and {leftover.tensors - 1} more" * (leftover.tensors > 1)
             parts.append(f"{leftover.share:.0%} in {leftover.largest!r}{others} ({leftover.reason})")
     return f"{sum(leftover.share for leftover in wide):.0%} of the weights stay wide: {', '.join(parts)}"
+
+
+def padding_offer(model: ir.Model, samples: Sequence[Sample]) -> str:
+    offer = "if you read no output at a masked position, --skip-padding"
+    masks = [
+        feed[name]
+        for feed in (sample.read() for sample in samples[:_BATCH])
+        for name in masks_in(model)[:1]
+        if name in feed
+    ]
+    real = sum(int(np.count_nonzero(mask)) for mask in masks)
+    rows = sum(map(len, masks))
+    gain = rows * max(mask.shape[1] for mask in masks) / real if real else 0
+    if gain < _WORTH_NAMING:
+        return f"{offer} makes padded batches faster"
+    return f"{offer} makes a batch of {rows} of these samples up to {gain:.1f} times as fast"
+
+
+def no_padding_skipped(target_takes_it: bool) -> str:
+    why = "no layers were shown to ignore the padding" if target_takes_it else "it is for ONNX Runtime on a CPU"
+    return f"--skip-padding changed nothing: {why}"
 
 
 def notes_on(result: VariantResult, quantized: Quantized | None, stale: Path | None) -> list[str]:

@@ -128,7 +128,7 @@ class Planner:
     def gathered(self) -> tuple[Statistics, Reference]:
         request, samples = self.request, self.request.samples[: self.most_samples]
         sized = with_input_shapes(self.model, samples[0].read())
-        infer_shapes(sized)
+        infer_shapes(sized, unpadded=True)
         samples = samples[: self.effort(find_layers(sized), Statistics()).calibrating_samples(len(samples))]
         searching = bool(request.roles) and request.plan is None
         return gather(self.model, self.target.ort, self.watchlist(), samples, searching)

@@ -24,7 +24,7 @@ from onnxhone.samples.feeds import Feed
 from onnxhone.targets import releases
 from onnxhone.targets.target import Feature
 from onnxhone.whole.assembly import Assembly, AssemblyJudge, in_use
-from onnxhone.whole.files.folder import Folder
+from onnxhone.whole.files.folder import ENCODER, TEXT, Folder
 from onnxhone.whole.graphs import inner_name
 from onnxhone.whole.planning import WholePlanner
 from onnxhone.whole.verdict import Written, measure
@@ -120,6 +120,10 @@ class WholeJob(Job):
             ):
                 return candidate
         return candidate
+
+    def _notes(self) -> list[str]:
+        """They are about padding, which only a graph that reads whole texts can skip."""
+        return [note for name, maker in self._parts.items() if name in (ENCODER, TEXT) for note in maker.notes]
 
     def _judged(self, result: VariantResult, drafts: Drafts, candidate: Candidate) -> VariantResult:
         files = {role: Written(draft.path, load(draft.path)) for role, draft in drafts.items()}
