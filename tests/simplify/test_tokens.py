@@ -107,6 +107,12 @@ def test_one_mask_may_serve_the_whole_batch():
     assert_same(classifier(), rewritten(classifier(), PADDING)[0], feeds)
 
 
+def test_a_later_input_may_widen_the_batch():
+    model = classifier("masked sum", between=lambda net, x: net.op("Add", x, net.input("style", ["styles", 1, WIDTH])))
+    style = np.random.default_rng(0).standard_normal((3, 1, WIDTH), np.float32)
+    assert_same(model, rewritten(model, PADDING)[0], (feed | {"style": style} for feed in padded_batches(shape=(1, 6))))
+
+
 def test_each_tower_has_its_own_tokens():
     result, stats = rewritten(two_towers(), PADDING)
     queries, passages = padded_batches(shape=(3, 4), prefix="query_"), padded_batches(12, 1, (3, 9), "passage_")

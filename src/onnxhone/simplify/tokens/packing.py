@@ -1,21 +1,26 @@
 """Gathering the needed tokens for the layers that treat each apart, and spreading them out again for the rest."""
 
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxhone.model.graph import attribute, is_op, name_of, reachable
-from onnxhone.model.operands import arg
+from onnxhone.model.graph import attribute, is_op, name_of, reachable, sole_reader
+from onnxhone.model.operands import Unproven, arg
+from onnxhone.model.shapes.axes import axes_behind
+from onnxhone.model.shapes.dims import static
 from onnxhone.model.shapes.facts import Knowledge
 from onnxhone.simplify import edits
+from onnxhone.simplify.matching import made_by
 from onnxhone.simplify.rewriter import Rewriter
 from onnxhone.simplify.tokens.needs import Keys, Position, Selected, Unmasked, masks_of
 from onnxhone.simplify.tokens.padding import Packable
 
 # A key whose bias is this far below its row's highest has a weight of exactly 0, unless scores differ by thousands.
 _HIDDEN = -9000
+_HEADS_FIRST = (0, 2, 1, 3)
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 
 
@@ -73,7 +78,7 @@ class _Packer:
         self.needed = build.op("Sub", np.float32(1), unneeded)
         self.shape, ones = build.op("Shape", self.needed), build.op("Cast", self.needed, to=_INT64)
         flat = build.reshape(ones, [-1])
-        self.rows, self.chosen = build.op("Shape", flat), build.op("NonZero", flat)
+        self.chosen = build.op("NonZero", flat)
         before = build.op("Reshape", build.op("CumSum", flat, np.int64(0), exclusive=1), self.shape)
         # A token that is left out gets a neighbour's values, which nothing reads. They are never another row's.
         latest = build.op("Sub", build.op("Add", before, ones), np.int64(1))
@@ -83,10 +88,54 @@ class _Packer:
     def _with_rest(self, start: ir.Value, rest: list[int]) -> ir.Value:
         return self.build.op("Concat", start, _vector(*rest), axis=0) if rest else start
 
+    def _heads(self, turn: ir.Node, view: ir.Node) -> tuple[int, int]:
+        """The number and the width of the heads, where a view parts or joins them, and a Transpose is next to it."""
+        by_head, whole = (view.inputs[0], view.outputs[0])[:: 1 if view.inputs[0] is turn.outputs[0] else -1]
+        dims, behind = self.known.dims(by_head), axes_behind(view, 1, self.known)
+        sizes = static(dims[2:])
+        if len(dims) != 4 or sizes is None or self.known.dims(whole)[2:] != (sizes[0] * sizes[1],) or behind != {0: 1}:
+            raise Unproven
+        return sizes[0], sizes[1]
+
+    def _packed_heads(self, value: ir.Value) -> ir.Value:
+        """Straight from [batch, heads, tokens, width], which saves the copy that the Transpose makes."""
+        build, view = self.build, made_by(value, "Reshape")
+        turn = made_by(view.inputs[0], "Transpose")
+        if tuple(attribute(turn, "perm", ())) != _HEADS_FIRST:
+            raise Unproven
+        heads, width = self._heads(turn, view)
+        length, chosen = build.op("Gather", self.shape, np.int64(1)), build.along("Unsqueeze", self.chosen, [2])
+        earlier_heads = build.op(
+            "Add", build.op("Mul", build.op("Div", chosen, length), np.int64(heads - 1)), _vector(*range(heads))
+        )
+        places = build.op("Add", chosen, build.op("Mul", earlier_heads, length))
+        return build.reshape(build.op("Gather", build.reshape(arg(turn), [-1, width]), places), [1, -1, heads * width])
+
     def _packed(self, value: ir.Value, is_first: bool) -> ir.Value:
         build, rest = self.build, self._rest(value)
-        whole = build.op("Expand", value, self._with_rest(self.shape, rest)) if is_first else value
-        return build.op("Gather", build.op("Reshape", whole, self._with_rest(self.rows, rest)), self.chosen)
+        if is_first:
+            value = build.op("Expand", value, self._with_rest(self.shape, rest))
+        else:
+            with suppress(Unproven):
+                return self._packed_heads(value)
+        return build.op("Gather", build.reshape(value, [-1, *rest]), self.chosen)
+
+    def _spread_heads(self, view: ir.Node) -> None:
+        """Straight to [batch, heads, tokens, width]. Runtimes fuse a last Transpose of the keys into their product."""
+        build, turn = self.build, sole_reader(view.outputs[0])
+        order = (
+            tuple(attribute(turn, "perm", ())) if turn and is_op(view, "Reshape") and is_op(turn, "Transpose") else ()
+        )
+        if turn is None or order not in (_HEADS_FIRST, (0, 2, 3, 1)) or turn.outputs[0].is_graph_output():
+            raise Unproven
+        heads, width = self._heads(turn, view)
+        starts = build.op("Mul", build.along("Unsqueeze", self.places, [1]), np.int64(heads))
+        places = build.op("Add", starts, _vector(*range(heads)).reshape(-1, 1))
+        spread = build.op("Gather", build.reshape(arg(view), [-1, width]), places)
+        spread = spread if order == _HEADS_FIRST else build.op("Transpose", spread, perm=[0, 1, 3, 2])
+        turn.outputs[0].replace_all_uses_with(spread)
+        edits.remove(turn, cascade=False)
+        edits.remove(view, cascade=False)
 
     def _spread(self, value: ir.Value) -> None:
         build, rest, spread = self.build, self._rest(value), None
@@ -95,7 +144,10 @@ class _Packer:
                 cut = _vector(attribute(reader, "start", 0)), _vector(attribute(reader, "end", 2 + len(rest)))
                 reader.outputs[0].replace_all_uses_with(build.op("Slice", self._with_rest(self.shape, rest), *cut))
                 edits.remove(reader, cascade=False)
-            else:
+                continue
+            try:
+                self._spread_heads(reader)
+            except Unproven:
                 spread = spread or build.op("Gather", build.reshape(value, [-1, *rest]), self.places)
                 reader.replace_input_with(slot, spread)
 

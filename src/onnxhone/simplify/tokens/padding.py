@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import onnx_ir as ir
 
@@ -64,10 +64,19 @@ class Padding:
 
     def _around_layers(self, slots: dict[ir.Node, list[int]], needs: frozenset[Need]) -> Packable:
         """Without what the masks are computed from, and without nodes that would only be more to copy."""
-        early = set(upstream((mask.producer() for need in needs for mask in masks_of(need)), ()))
+        known, masks = self.known, [mask for need in needs for mask in masks_of(need)]
+        early = set(upstream((mask.producer() for mask in masks), ()))
         layers = [node for node in slots if _weights([node]) and node not in early]
-        length = self.known.dims(layers[-1].outputs[0])[1] if layers else None
-        free = {node for node in slots if node not in early and self.known.dims(node.outputs[0])[1] == length}
+        if not layers:
+            return Packable({}, needs)
+        # The tokens are counted once, so no later input may widen the batch.
+        batch, length = known.dims(layers[0].outputs[0])[:2]
+        for need in (need for need in needs if isinstance(need, Keys)):
+            rank = len(known.dims(need.value))
+            sizes = (dims[0] for mask in masks_of(need) if len(dims := known.dims(mask)) == rank)
+            batch = reduce(known.symbols.broadcast, sizes, batch)
+        sized = ((node, known.dims(node.outputs[0])) for node in slots if node not in early)
+        free = {node for node, dims in sized if dims[1] == length and known.symbols.is_broadcast_from(batch, dims[0])}
 
         def neighbours(node: ir.Node) -> Iterator[ir.Node]:
             return (other for other in (*node.predecessors(), *node.successors()) if other in free)
