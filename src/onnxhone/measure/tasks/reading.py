@@ -1,6 +1,6 @@
 """One way in which an application may read an output, and so what it would notice."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -101,6 +101,12 @@ def class_name(key: int | str, names: Mapping[int, str]) -> str:
 
 def sigmoid(logits: Array) -> Array:
     return np.asarray(0.5 + 0.5 * np.tanh(logits / 2))
+
+
+def unit_of(choices: Iterable[Array]) -> float:
+    """The gap that is as clear as one logit. Scores that lie closer than logits do are measured by their spread."""
+    spreads = [spread for scores in choices if (spread := scores.std()) > 0]
+    return min(float(np.median(spreads)) / 2, 1) if spreads else 1
 
 
 def closeness(similarity: Array) -> Array:

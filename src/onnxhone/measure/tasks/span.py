@@ -1,14 +1,15 @@
 """An answer that is cut from a context, by where it starts and where it ends."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from onnxhone.measure.tally import NOTHING, Tally
 from onnxhone.measure.tasks.classify import Classify
 from onnxhone.measure.tasks.outputs import Output
-from onnxhone.measure.tasks.reading import Example, Joint, Reading, Task
+from onnxhone.measure.tasks.reading import Example, Joint, Reading, Task, unit_of
 from onnxhone.model.tensors import Array
 from onnxhone.samples.feeds import Feed
 from onnxhone.samples.text.pairs import Pair, pairs_in
@@ -37,10 +38,17 @@ class Span(Reading[Sequence[Array]]):
     flips_are_rare = True
 
     outputs: tuple[int, ...]  # Those of the starts and the ends, or one with both on its last axis.
+    probabilities: bool = False
+    unit: float = 1
+
+    def fitted(self, examples: Sequence[Example[Sequence[Array]]]) -> Self:
+        rows = (row for each in examples for row in replace(self, unit=1).rows(each.answer, each.feed()))
+        return replace(self, unit=unit_of(starts[pair.second] + ends[pair.second] for pair, starts, ends in rows))
 
     def rows(self, outputs: Sequence[Array], feed: Feed) -> list[tuple[Pair, Array, Array]]:
         """Each question, with the scores of its starts and its ends."""
         arrays = [np.nan_to_num(outputs[index].astype(np.float32), neginf=-1e30) for index in self.outputs]
+        arrays = [(np.log(array.clip(1e-30)) if self.probabilities else array) / self.unit for array in arrays]
         starts, ends = np.moveaxis(arrays[0], -1, 0) if len(arrays) == 1 else arrays
         starts, ends = (scores.reshape(len(scores), -1) for scores in (starts, ends))
         pairs = pairs_in(feed)
@@ -77,7 +85,7 @@ def _joint(outputs: Mapping[int, Output], is_named: bool) -> Joint | None:
     plausible = all(is_named or (each.reads_pairs and not each.has_fixed(1)) for each in able.values())
     chosen = named if len(set(named)) == len(named) == 2 else tuple(able) if len(able) == 2 and plausible else ()
     if chosen and outputs[chosen[0]].shape == outputs[chosen[1]].shape and outputs[chosen[0]].shape[1] > 1:
-        return Joint(chosen, Span(chosen), is_named or chosen == named)
+        return Joint(chosen, Span(chosen, outputs[chosen[0]].ends_in("Softmax")), is_named or chosen == named)
     return Joint((both[0],), Span((both[0],)), True) if both else None
 
 

@@ -1,5 +1,7 @@
 """Scores that put candidates in order."""
 
+from dataclasses import replace
+
 from onnxhone.measure.tasks import classify
 from onnxhone.measure.tasks.outputs import Output
 from onnxhone.measure.tasks.rank.matches import Matches
@@ -24,7 +26,8 @@ def _recognizes(output: Output) -> bool:
 
 def _readings(output: Output) -> list[Reading[Array]]:
     """Scores are also cut at a threshold, or compared between queries, so their values count too."""
-    return [_order(output), *(classify.TASK.readings(output) if output.shape[1:] == (1,) else [plain(output)])]
+    order = replace(_order(output), is_certain=True)
+    return [order, *(classify.TASK.readings(output) if output.shape[1:] == (1,) else [plain(output)])]
 
 
 def plausible_order(output: Output) -> list[Reading[Array]]:

@@ -9,11 +9,10 @@ import numpy as np
 
 from onnxhone.measure.tally import NOTHING, Tally
 from onnxhone.measure.tasks.classify import Classify
-from onnxhone.measure.tasks.reading import Example, Reading
+from onnxhone.measure.tasks.reading import Example, Reading, unit_of
 from onnxhone.model.tensors import Array
 from onnxhone.samples.text.pairs import pairs_in
 
-_SPREADS_A_UNIT = 2  # Scores that lie closer together than logits do are measured by their own spread.
 _WIDTHS = np.array([1, 1 / 8])  # Within which rivals are counted. Poor candidates crowd together.
 _USUAL_COST = 1 / 16  # Of a squared move.
 _FAR = 2  # Units. A rival from further off is in no estimate, so passing it counts as it is.
@@ -42,7 +41,7 @@ def _loss(ours: Array, theirs: Array) -> float:
 
 def _errors(scores: Array, moves: Array, everyone: Array) -> tuple[float, float, float]:
     """The error, weight and flip risk of some of a query's candidates, each as if it had moved alone."""
-    if len(everyone) < 2:  # As in another shape. It is taken to have a rival at a usual distance.
+    if len(everyone) < 2:  # It is taken to have a rival at a usual distance.
         return min(_USUAL_COST * float(moves[0]) ** 2, 1), 1, 0
     weights, gaps = _weights(everyone), everyone - scores[:, None]
     own, rows = np.abs(gaps).argmin(1), np.arange(len(scores))
@@ -77,6 +76,7 @@ class Order(Reading[Array]):
     probabilities: bool = False
     is_yes_or_no: bool = False  # A candidate has two scores.
     is_table: bool = False  # Each row has all of a query's scores.
+    is_certain: bool = False  # That the scores rank. A lone candidate, as in another shape, then has an error too.
     unit: float = 1  # A gap in the scores that is as clear as one logit.
     known: Mapping[Hashable, Array] = field(default_factory=dict)  # Rivals, for a few samples that are judged alone.
 
@@ -99,9 +99,8 @@ class Order(Reading[Array]):
     def fitted(self, examples: Sequence[Example[Array]]) -> Self:
         queries = _by_query(self._parts(example, example.answer) for example in examples if example.answer.size)
         lists = {query: np.concatenate([part.ours for _, part in parts]) for query, parts in queries.items()}
-        spreads = [spread for scores in lists.values() if (spread := scores.std()) > 0]
-        unit = min(float(np.median(spreads)) / _SPREADS_A_UNIT, 1) if spreads else 1
-        return replace(self, unit=unit, known={key: each for key, each in lists.items() if not isinstance(key, tuple)})
+        known = {query: scores for query, scores in lists.items() if not isinstance(query, tuple)}
+        return replace(self, unit=unit_of(lists.values()), known=known)
 
     def compare(self, expected: Example[Array], got: Array) -> Tally:
         return NOTHING._replace(held=self._parts(expected, got))
@@ -114,6 +113,8 @@ class Order(Reading[Array]):
         for query, parts in queries.items():
             ours, theirs = (np.concatenate([part[side] for _, part in parts]) / self.unit for side in (1, 2))
             everyone = max(ours, self.known.get(query, ours[:0]) / self.unit, key=len)
+            if len(everyone) < 2 and not self.is_certain:
+                continue
             owners = np.concatenate([np.full(len(part.ours), at) for at, part in parts])
             moves = _without_shift(theirs - ours, theirs - ours if len(ours) > 1 else every_move / self.unit)
             for at in np.unique(owners):
