@@ -22,6 +22,7 @@ from onnxhone.precision.retype import truly_half
 from onnxhone.targets.ort import RuntimeFailure
 from onnxhone.targets.target import Target
 
+NOT_RUN = "it was not run, since its interface does not line up with the original's"
 _LAYER_SAMPLES = 4
 
 
@@ -53,7 +54,7 @@ class CompareResult:
         return all(comparison.ok for comparison in self.comparisons)
 
 
-def _lines_up(model: ir.Model, original: ir.Model) -> bool:
+def lines_up(model: ir.Model, original: ir.Model) -> bool:
     """Whether the model takes the same feeds, and each of its outputs can be held against the original's."""
 
     def inputs(each: ir.Model) -> set[str]:
@@ -65,6 +66,14 @@ def _lines_up(model: ir.Model, original: ir.Model) -> bool:
     ours, theirs = ([name_of(value) for value in each.graph.outputs] for each in (original, model))
     moved = any(a != b and b in ours for a, b in zip(ours, theirs, strict=False))
     return inputs(model) == inputs(original) and kinds(model) == kinds(original) and not moved
+
+
+def concluded(found: Comparison, measurements: Sequence[Measurement]) -> Comparison:
+    """A fault fails it, whatever its answers."""
+    (outcome, reason), faults = verdict.overall(measurements), found.faults
+    reasons = [*faults, reason] if outcome == "fail" or not faults else faults
+    found = replace(found, verdict="fail" if faults else outcome, reason="; ".join(reasons), measurements=measurements)
+    return replace(found, notes=[note for each in measurements for note in each.notes])
 
 
 class Other:
@@ -84,15 +93,10 @@ class Other:
         faults = verdict.faults(self.model, judge.subject.contract, judge)
         size = self.size_bytes / judge.subject.size_bytes
         found = Comparison(self.name, "fail", "; ".join(faults), faults, self.size_bytes, size)
-        if not _lines_up(self.model, judge.subject.model):
-            return replace(found, notes=["it was not run, since its interface does not line up with the original's"])
+        if not lines_up(self.model, judge.subject.model):
+            return replace(found, notes=[NOT_RUN])
         measurements = [verdict.measure(self._stored, self.model, judge, each) for each in targets]
-        outcome, reason = verdict.overall(measurements)
-        reasons = [*faults, reason] if outcome == "fail" or not faults else faults
-        found = replace(
-            found, verdict="fail" if faults else outcome, reason="; ".join(reasons), measurements=measurements
-        )
-        found = replace(found, notes=[note for each in measurements for note in each.notes])
+        found = concluded(found, measurements)
         return found if measurements[0].milliseconds is None else self._with_errors(found, judge, targets[0], layers)
 
     def _with_errors(self, found: Comparison, judge: Judge, target: Target, layers: bool) -> Comparison:
