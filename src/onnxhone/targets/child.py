@@ -31,6 +31,10 @@ class TimedOutputs(list[Any]):
         self.seconds = seconds
 
 
+class Untried(RuntimeFailure):
+    """The run says nothing of the model: it took too long, or its tensors could not be passed."""
+
+
 class Greeting(NamedTuple):
     """What a runner first says of its runtime."""
 
@@ -88,7 +92,7 @@ class Child:
         finally:
             watchdog.cancel()
         self.close()
-        raise RuntimeFailure(f"{self._title} cannot {action}: {cause}")
+        raise (Untried if self._hung else RuntimeFailure)(f"{self._title} cannot {action}: {cause}")
 
     def _give_up(self) -> None:
         self._hung = True
@@ -155,7 +159,7 @@ class ChildSession:
 
     def run(self, feed: Mapping[str, Array]) -> list[Any]:
         if any(array.dtype.kind not in "biuf" for array in feed.values()):
-            raise RuntimeFailure(f"only numeric inputs can be passed to {self._title}")
+            raise Untried(f"only numeric inputs can be passed to {self._title}")
         with self._lock:
             child, self._child = self._child, None
             child = child or self._loaded()

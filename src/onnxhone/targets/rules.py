@@ -17,6 +17,7 @@ Test = Callable[[ir.Node], bool]
 
 # ONNX Runtime registers these in the standard domain.
 _RUNTIME_EXTRAS = frozenset({"SimplifiedLayerNormalization", "Affine", "Crop", "ImageScaler", "ScaledTanh", "Scale"})
+FALLS_BACK = "it has no kernel there, so it falls back to the CPU"
 WHOLE_BLOCKS = (64, 128)
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 

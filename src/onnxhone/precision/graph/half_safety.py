@@ -26,7 +26,7 @@ _ARITHMETIC = (
 )
 _REDUCING = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
 _GROWING = ("ReduceSumSquare", "ReduceL2", "ReduceL1", "ReduceSum", "ReduceProd", "CumSum", "Exp")
-_CARRYING = (*_MOVING, "ConstantOfShape", "Add", "Sub", "Mul", "Div", "Max", "Min", "Clip")
+_CARRYING = (*_MOVING, "ConstantOfShape", "Add", "Sub", "Mul", "Div", "Max", "Min", "Clip", "ReduceMax")
 _MASK_ENDS = ("Softmax", "LogSoftmax", "Attention", "Equal", "Less", "Greater")
 _ROUNDING = ("Floor", "Ceil", "Round", "Cast", "Range")
 

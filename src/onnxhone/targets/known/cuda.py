@@ -2,7 +2,7 @@
 
 from onnxhone.targets import rules
 from onnxhone.targets.costs import GPU
-from onnxhone.targets.rules import UNKNOWN, Caveat, Caveats, one_of
+from onnxhone.targets.rules import FALLS_BACK, UNKNOWN, Caveat, Caveats, one_of
 from onnxhone.targets.runtimes import Runtime, python_runner
 from onnxhone.targets.target import Feature, Hardware, Target
 
@@ -17,13 +17,12 @@ _not_on_cuda = one_of(
     QLinearSigmoid QLinearSoftmax QLinearWhere RegexFullMatch STFT Scale Sinh SparseToDenseMatMul SplitToSequence
     StringConcat StringNormalizer StringSplit Tan TfIdfVectorizer Tokenizer Unique WordConvEmbedding"""
 )
-_FALLS_BACK = "it has no CUDA kernel, so it falls back to the CPU"
 _RULES = (
     UNKNOWN,
     Caveat("rejected", "older releases take no bias in it on CUDA", rules.has_packed_bias),
-    Caveat("slow", _FALLS_BACK, _not_on_cuda),
-    Caveat("slow", _FALLS_BACK, lambda node: node.domain == "ai.onnx.ml" and node.op_type != "LabelEncoder"),
-    Caveat("slow", _FALLS_BACK, rules.multiplies_unsigned),
+    Caveat("slow", FALLS_BACK, _not_on_cuda),
+    Caveat("slow", FALLS_BACK, lambda node: node.domain == "ai.onnx.ml" and node.op_type != "LabelEncoder"),
+    Caveat("slow", FALLS_BACK, rules.multiplies_unsigned),
     Caveat("slow", "CUDA has no integer kernel for what it feeds", one_of("QuantizeLinear")),
 )
 _PROVIDER = Runtime(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from onnxhone.model.graph import attribute
 from onnxhone.targets.costs import GPU
 from onnxhone.targets.known import web
-from onnxhone.targets.rules import Caveat, has_packed_bias, one_of
+from onnxhone.targets.rules import FALLS_BACK, Caveat, has_packed_bias, one_of
 from onnxhone.targets.runtimes import Runtime, node_runner
 from onnxhone.targets.target import Feature, Hardware, Target
 
@@ -34,7 +34,7 @@ _NODES = (
         lambda node: node.op_type == "MatMulNBits" and attribute(node, "block_size", 0) > _LONGEST_BLOCK,
     ),
     Caveat("rejected", "the default build takes no bias in it", has_packed_bias),
-    Caveat("slow", "it has no WebGPU kernel, so it falls back to the CPU", lambda node: not _on_webgpu(node)),
+    Caveat("slow", FALLS_BACK, lambda node: not _on_webgpu(node)),
 )
 _BROWSER = Runtime(
     "onnxruntime-web's WebGPU backend",
