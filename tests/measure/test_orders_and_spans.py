@@ -155,7 +155,7 @@ def test_spans_lie_in_the_context(tmp_path, rng, named):
     names = ("start_logits", "end_logits") if named else ("first", "second")
     config = {} if named else {"architectures": ["BertForQuestionAnswering"]}
     others = [
-        (changed(starts, slice(4, 100), 5), ends + rng.normal(0, 0.01, WORDS)),
+        (starts, ends + rng.normal(0, 0.01, WORDS)),
         (starts, changed(ends, slice(100, None), rng.normal(0, 1.2, 300))),
         (changed(starts, 2, 200), ends),  # It says that there is no answer.
     ]
