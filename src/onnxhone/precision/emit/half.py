@@ -88,7 +88,18 @@ def stores_in_half(tensor: ir.TensorProtocol) -> bool:
     return len(tensor.shape) > 1 or tensor.nbytes >= INLINE_BYTES
 
 
+def _narrow_tied_weights(emit: Emitter) -> None:
+    """A layer that reads its weight through a Transpose would keep the wide one beside the narrow one."""
+    for key, layer in emit.layers.items():
+        for weight in layer.weights if emit.forms[key] == FP16_WEIGHTS else ():
+            view = producer(layer.node.inputs[weight.slot], "Transpose")
+            if view is not None and key_of(view) not in emit.forms:
+                restored = _cast(emit, _cast(emit, weight.source, HALF), FLOAT)
+                set_operand(layer.node, weight.slot, emit.before(layer.node).op("Transpose", restored, perm=[1, 0]))
+
+
 def write_half(emit: Emitter) -> None:
+    _narrow_tied_weights(emit)
     forms = {node: emit.forms.get(key_of(node)) for node in all_nodes(emit.model.graph)}
     if not {FP16, FP16_WEIGHTS} & set(forms.values()):
         return
