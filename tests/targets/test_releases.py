@@ -30,6 +30,7 @@ def convert(path, variant, source=17, **options):
         ("float", "y = Relu(x)", 22, "1.21"),
         ("float", "t = com.microsoft.QuickGelu(x) y = Add(t, t)", 17, "1.16"),
         ("float", "y = example.Mystery(x)", 17, None),
+        ("float", "y = DFT<inverse=1, onesided=1>(x)", 17, None),
         ("uint16", "y = Neg(x)", 17, None),
     ],
 )

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.graph import RUNTIME_DOMAIN, all_nodes, attribute, is_op, operand
 from onnxhone.model.operands import arg
+from onnxhone.model.operators import RECURRENT
 from onnxhone.model.shapes import infer_shapes
 from onnxhone.model.shapes.fallback import schema_of
 
@@ -22,6 +23,8 @@ _PACKED = f"{RUNTIME_DOMAIN}:MatMulNBits:1"
 # What no registry shows: the kernel refuses other widths when it is made.
 _PACKED_BITS = {4: (1, 17), 8: (1, 22), 2: (1, 23)}
 _ROTATES_HEADS = (1, 18)  # Before it, RotaryEmbedding may not take an axis of heads.
+# Attributes that old releases know, and yet refuse when all of them are set.
+_LATE_SETTINGS = {"DFT": ("inverse", "onesided"), **dict.fromkeys(RECURRENT, ("layout",))}
 _BIAS_SLOT = 5
 
 
@@ -133,6 +136,8 @@ def _node_needs(node: ir.Node, opset: int) -> Iterator[Need]:
         yield from _type_needs(node, traits)
     if (node.domain, name) == (RUNTIME_DOMAIN, "RotaryEmbedding") and len(arg(node).shape or ()) != 3:
         yield f"{name} on heads", _ROTATES_HEADS
+    if (settings := _LATE_SETTINGS.get(name)) and all(attribute(node, key) for key in settings):
+        yield f"{name} with {' and '.join(settings)}", None
     if name == "MatMulNBits":
         yield f"{name} in {(bits := attribute(node, 'bits', 4))} bits", _PACKED_BITS.get(bits)
 

@@ -22,7 +22,7 @@ def _is_emulated(device: Any) -> bool:
     return bool(device.device.type != onnxruntime.OrtHardwareDeviceType.NPU)
 
 
-def start() -> Facts:
+def greet() -> Facts:
     onnxruntime.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
     if not _npus_first():
         raise Refusal("it finds no NPU, and has no emulator for this machine")
@@ -50,4 +50,4 @@ def load(path: str, threads: int, outputs: list[str]) -> tuple[Infer, Facts]:
 
 
 if __name__ == "__main__":
-    serve_device(start, load)
+    serve_device(greet, load)

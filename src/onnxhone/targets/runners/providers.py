@@ -24,9 +24,8 @@ def session_options(threads: int, libraries: Sequence[str]) -> Any:
     return options
 
 
-def started(model: str | bytes, options: Any, provider: str, others: Sequence[str] | None = None) -> Any:
+def started(model: str | bytes, options: Any, provider: str, providers: Sequence[Any] | None = None) -> Any:
     """Where a provider cannot start, the runtime only logs why, and goes on without it."""
-    providers = None if others is None else [provider, *others]
     session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=0)
     if provider not in session.get_providers():
         raise RuntimeError(f"{provider} did not start")
