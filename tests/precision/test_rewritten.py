@@ -15,7 +15,7 @@ from onnxhone.simplify.driver import MASKED_OUTPUTS, PADDING
 
 PLANS = Path(__file__).with_name("plans")
 SAMPLES = {
-    "classifier": [feed for feed in attending.padded_batches(24) if feed["attention_mask"].any(1).all()],
+    "classifier": list(attending.padded_batches(24)),
     "cached_decoder": list(attending.steps(8)),
     "upsampler": noise(attending.upsampler()),
 }

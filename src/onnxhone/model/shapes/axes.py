@@ -9,7 +9,6 @@ from onnxhone.model.kernels import TO_THE_END, slice_bounds
 from onnxhone.model.operands import Unproven, array_of, axes_in, axis_in, ints, tensor_of
 from onnxhone.model.shapes.dims import product
 from onnxhone.model.shapes.facts import Knowledge
-from onnxhone.model.shapes.layout import squeezed_axes
 from onnxhone.model.shapes.operators import BROADCASTING, POINTWISE, REDUCTIONS, reduced_axes
 
 Behind = dict[int, int]  # An axis of an input, by the input's slot.
@@ -57,6 +56,13 @@ def _without(gone: Container[int], node: ir.Node, axis: int, known: Knowledge) -
 def _reduced(node: ir.Node, axis: int, known: Knowledge) -> Behind:
     gone = reduced_axes(node, _rank(node.inputs[0], known))
     return _unless_among(gone, axis) if attribute(node, "keepdims", 1) else _without(gone, node, axis, known)
+
+
+def _squeezed(node: ir.Node, axis: int, known: Knowledge) -> Behind:
+    gone = ints(node, "axes", 1)
+    if not gone:  # It would also drop any axis that is shortened to 1.
+        raise Unproven
+    return _without(axes_in(gone, _rank(node.inputs[0], known)), node, axis, known)
 
 
 def _unsqueezed(node: ir.Node, axis: int, known: Knowledge) -> Behind:
@@ -126,7 +132,7 @@ _STANDARD: dict[str, Trace] = {
     "Reshape": _reshaped,
     "Slice": _sliced,
     "Split": lambda node, axis, known: _unless_among([_own_axis(node, known, 0)], axis),
-    "Squeeze": lambda node, axis, known: _without(squeezed_axes(node, known.dims(node.inputs[0])), node, axis, known),
+    "Squeeze": _squeezed,
     "Transpose": _transposed,
     "Unsqueeze": _unsqueezed,
 }

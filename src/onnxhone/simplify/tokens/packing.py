@@ -12,6 +12,7 @@ from onnxhone.model.operands import Unproven, arg
 from onnxhone.model.shapes.axes import axes_behind
 from onnxhone.model.shapes.dims import static
 from onnxhone.model.shapes.facts import Knowledge
+from onnxhone.model.tensors import Array
 from onnxhone.simplify import edits
 from onnxhone.simplify.matching import made_by
 from onnxhone.simplify.rewriter import Rewriter
@@ -24,7 +25,7 @@ _HEADS_FIRST = (0, 2, 1, 3)
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 
 
-def _vector(*numbers: int) -> np.typing.NDArray[np.int64]:
+def _vector(*numbers: int) -> Array:
     return np.array(numbers, np.int64)
 
 
