@@ -4,12 +4,15 @@ from pathlib import Path
 
 import attending
 import pytest
+from graphs import parse
 from networks import noise, relative_error
 
 import onnxhone
 from onnxhone.model.io.load import load
+from onnxhone.model.shapes import infer_shapes
 from onnxhone.pipeline.workload import workload
-from onnxhone.precision.plan import Plan
+from onnxhone.precision.plan import FP16, LayerPlan, Plan, Settings, graph_hash
+from onnxhone.precision.replay import fitted
 from onnxhone.simplify import simplify
 from onnxhone.simplify.driver import MASKED_OUTPUTS, PADDING
 
@@ -53,3 +56,13 @@ def test_the_work_of_a_packed_model_is_counted_as_if_nothing_were_padding():
     simplify(model, also=[PADDING, MASKED_OUTPUTS])
     packed = workload(model, {"input_ids": (2, 9)})
     assert (packed.multiply_adds, packed.uncounted) == (plain.multiply_adds, 0)
+
+
+def test_sizes_taken_from_halves_stay_out_of_a_replayed_plan():
+    model = load(parse("(float[N] x) => (int64 y) ", "a = Relu(x) s = Shape(a) y = Gather(s, i)", "int64 i = {0}"))
+    infer_shapes(model)
+    layers = {"a": LayerPlan("Relu", FP16), "s": LayerPlan("Shape", FP16)}
+    plan = Plan("fp16", "ort", f"{graph_hash(model)}-other", Settings(), layers)
+    simplified = model.clone()
+    simplified.graph.outputs[0].name = "renamed"
+    assert fitted(plan, model, simplified).layers == layers

@@ -67,6 +67,6 @@ def fitted(plan: Plan, original: ir.Model, simplified: ir.Model) -> Plan:
     kept = {key: layer for key, layer in layers.items() if key not in gone or layer.op in ("", *_FIRST_LAYERS)}
     for key, node in nodes.items():  # What only moves halves need not widen them.
         source = kept.get(name_of(arg(node))) if is_op(node, *_MOVING) and key not in kept else None
-        if source is not None and source.form == FP16:
+        if source is not None and source.form == FP16 and arg(node).dtype == ir.DataType.FLOAT:
             kept[key] = LayerPlan(node.op_type, FP16)
     return replace(current, layers=kept)
