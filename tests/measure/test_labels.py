@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from measure.tiny import WORDS, by_shade, home, jsonl, picture, pointing, summing, verdicts
+from measure.tiny import SHADE, WORDS, by_shade, home, jsonl, model, picture, pointing, summing, verdicts
 
 import onnxhone
 from onnxhone import OnnxhoneError
@@ -185,6 +185,23 @@ def test_boxes_are_scored_in_the_images_own_pixels(tmp_path):
     ):
         with pytest.raises(OnnxhoneError, match=message):
             onnxhone.compare(original, other, **options)
+
+
+def test_boxes_in_shares_of_the_sides_and_classes_by_id(tmp_path):
+    rng, images, annotations = np.random.default_rng(0), [], []
+    logits, boxes = np.tile(9 * np.eye(6)[5], (8, 10, 1)), rng.uniform(0.3, 0.5, (8, 10, 4))
+    for n, (x, y, width, height) in enumerate(boxes[:, 0] * [120, 40, 120, 40]):
+        images.append({"id": n, "file_name": picture(tmp_path / f"photos/{n}.png", n, (120, 40)).name})
+        annotations.append({"image_id": n, "category_id": 3, "bbox": [x - width / 2, y - height / 2, width, height]})
+        logits[n, 0, 3] = 20
+    content = {"images": images, "annotations": annotations, "categories": [{"id": 3, "name": "dog"}]}
+    (tmp_path / "boxes.json").write_text(json.dumps(content))
+    (tmp_path / "preprocessor_config.json").write_text('{"size": 16, "do_normalize": false, "rescale_factor": 1.0}')
+    graph = f"""(float[1,3,16,16] pixels) => (float[1,10,6] logits, float[1,10,4] pred_boxes) {{
+        {SHADE}  logits = Gather(scores, shade)  pred_boxes = Gather(places, shade) }}"""
+    original = home(tmp_path, model(graph, scores=logits, places=boxes))
+    result = onnxhone.compare(original, original, data=tmp_path / "photos", labels=tmp_path / "boxes.json")
+    assert result.comparisons[0].labelled.original == pytest.approx(1)
 
 
 def test_relevance(tmp_path):

@@ -1,5 +1,6 @@
 """Images prepared by the model's own Hugging Face processor."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _PIXELS = "pixel_values"
 _HINT = "give --preprocess the steps that your application takes"
+_ROUNDED_SIDES = 0.05  # By how much a resized picture's proportions may change, with sides in whole patches.
 _SQUARE, _WIDE, _TALL = (64, 64), (96, 64), (64, 96)
 _PLAIN = {"size", "resample", "rescale_factor", "image_mean", "image_std", "do_resize", "do_rescale", "do_normalize"}
 
@@ -137,8 +139,9 @@ class ImageProcessor:
 
     def _frame(self, arrays: Feed, row: int, image: "Image") -> Frame | None:
         """Boxes are relative to the picture without its padding, which lies to the right and below."""
-        if self._processor.facts["do_center_crop"] or (self._processor.facts["do_pad"] and "pixel_mask" not in arrays):
-            return None
-        real = arrays["pixel_mask"][row] if "pixel_mask" in arrays else np.ones(arrays[_PIXELS].shape[2:])
+        facts, is_masked = self._processor.facts, "pixel_mask" in arrays
+        real = arrays["pixel_mask"][row] if is_masked else np.ones(arrays[_PIXELS].shape[2:])
         width, height = int(real[0].sum()), int(real[:, 0].sum())
-        return Frame(image.size, (width, height), (width / image.width, height / image.height))
+        scale = width / image.width, height / image.height
+        may_be_padded = facts["do_pad"] and not is_masked and not math.isclose(*scale, rel_tol=_ROUNDED_SIDES)
+        return None if facts["do_center_crop"] or may_be_padded else Frame(image.size, (width, height), scale)
