@@ -104,7 +104,7 @@ def test_webgpu_runs_packed_weights_in_a_browser_and_leaves_none_behind(webgpu, 
     result = onnxhone.convert(networks.encoder(), tmp_path / "m.onnx", "int4-weights", networks.sentences(), **options)
     (found,) = result.measurements
     assert result.verdict == "pass" and operators(result.path)["MatMulNBits"] == 3
-    assert found.device.nodes > 15 and "Cast" in found.device.on_cpu and "MatMulNBits" not in found.device.on_cpu
+    assert found.device.nodes > 15 and found.device.on_cpu == {"Cast": 1}  # Of the mask. No row is looked up there.
     assert not webgpu.emulated or (found.device.samples, result.speedup) == (4, None)
     assert set(psutil.Process().children(recursive=True)) <= before
 

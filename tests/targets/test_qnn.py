@@ -70,6 +70,22 @@ def test_a_mask_still_masks_when_no_sample_was_padded(tmp_path):
     assert np.array_equal(first[:, :8], second[:, :8]) and not np.array_equal(first, second)
 
 
+def test_a_mask_that_is_cast_to_booleans_stays_exact_on_the_npu(qnn, tmp_path):
+    net = Net()
+    x, mask = net.input("x", [1, TOKENS, 32]), net.input("attention_mask", [1, TOKENS], np.int64)
+    blocked = net.op("Sub", np.float32(1), net.op("Cast", mask, to=onnx.TensorProto.FLOAT))
+    bias = net.op("Where", net.op("Cast", blocked, to=onnx.TensorProto.BOOL), np.finfo(np.float32).min, blocked)
+    net.op("Softmax", net.op("Add", net.linear(x, 32, TOKENS), bias), name="y")
+    model, options = net.model(y=[1, TOKENS, TOKENS]), {"target": "qnn", "task": "tensor"}
+    feeds = [
+        feed | {"attention_mask": np.int64([np.arange(TOKENS) < 8 + at])} for at, feed in enumerate(noise(model, 16))
+    ]
+    plan = onnxhone.convert(model, tmp_path / "a.onnx", "int8", feeds, search=False, check=False, **options).plan_path
+    plan.write_text(plan.read_text().replace("int8-static", "int16-static"))
+    result = onnxhone.convert(model, tmp_path / "b.onnx", "int8", feeds, plan=plan, **options)
+    assert result.ok and result.agreement > 0.999, result.reason
+
+
 def test_a_dead_channel_keeps_its_bias_beside_16_bit_activations(tmp_path):
     net = Net()
     weights = net.random(16, 16, 3, 3, scale=0.1)

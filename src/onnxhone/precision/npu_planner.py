@@ -66,9 +66,8 @@ class NpuPlanner(IntegerPlanner):
         costs = self.target.costs[0]
         values = sum(size_of(node.outputs[0], self.statistics) for node in unit.nodes[len(unit.layers) :])
         layers = sum(layer_time(layer, STATIC, costs, self.statistics) for layer in unit.layers)
-        return (layers + values * costs.elementwise + costs.node) * _SLOWDOWNS.get(
-            form, _SLOWDOWNS[FP32] * form.bits / 32
-        )
+        slowdown = _SLOWDOWNS.get(form, form.bits / 2)  # The other forms compute in float, and differ only in size.
+        return (layers + values * costs.elementwise + costs.node) * slowdown
 
     def _borders(self, units: list[Unit]) -> Iterator[Edge]:
         owners, costs = {node: unit for unit in units for node in unit.nodes}, self.target.costs[0]

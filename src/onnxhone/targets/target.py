@@ -34,6 +34,7 @@ class Lowering(Enum):
     DEQUANTIZE_BLOCKS = auto()
     DEQUANTIZE_WEIGHTS = auto()
     DEQUANTIZE_TABLES = auto()
+    WIDEN_TABLES = auto()
     DETACH_FLOAT_POOLS = auto()
     DECLARE_SHAPES = auto()
     CONVOLVE_PRODUCTS = auto()

@@ -58,7 +58,7 @@ STATIC_WRITERS = {
 # For float layers with narrow weights, by their kind.
 WRITERS = {
     "product": {Lowering.CONVOLVE_PRODUCTS: storage.write_pointwise},
-    "lookup": {Lowering.DEQUANTIZE_TABLES: storage.write_stored},
+    "lookup": dict.fromkeys((Lowering.DEQUANTIZE_TABLES, Lowering.WIDEN_TABLES), storage.write_stored),
 }
 # Each is shown every node, once the layers are written. Those for speed show only beside narrow layers.
 REWRITES = {Lowering.DETACH_FLOAT_POOLS: _detach_float_pool}

@@ -15,7 +15,7 @@ from onnxhone.precision.calibrate.ranges import STEPS, WIDE_STEPS, Grid
 from onnxhone.precision.emit.editing import set_bias, set_operand, take_over
 from onnxhone.precision.emit.emitter import Emitter
 from onnxhone.precision.graph.layers import Layer, key_of
-from onnxhone.precision.graph.npu import AFFINE, KEEPING_SCALE, data_slots, is_float
+from onnxhone.precision.graph.npu import AFFINE, KEEPING_SCALE, data_slots, is_float, whole_numbers
 from onnxhone.precision.graph.regions import exits
 from onnxhone.precision.plan import STATIC, WIDE_STATIC
 
@@ -34,6 +34,7 @@ class _Writer:
         self.emit, self.layers = emit, {layer.node: layer for layer in emit.layers.values()}
         forms = {node: emit.forms.get(key_of(node)) for node in emit.model.graph}
         self.steps = {node: _STEPS[form.name] for node, form in forms.items() if form and form.name in _STEPS}
+        self.exact = whole_numbers(emit.model.graph)
         self.codes: dict[ir.Value, _Codes] = {}  # Of each DequantizeLinear's result.
 
     def write(self) -> None:
@@ -70,21 +71,31 @@ class _Writer:
         stored = (np.rint(array / grid.scale) + grid.zero).clip(0, steps).astype(_TYPES[steps])
         return self._dequantize(build, build.constant(stored, "codes"), _Codes(grid, steps))
 
+    def _measured(self, value: ir.Value, steps: int) -> _Codes:
+        grid = self.emit.grids.whole(value, steps)
+        if value.name in self.exact and grid.scale <= 1:  # In steps of one, with the spare codes on both sides.
+            grid = Grid(1, round(grid.zero * grid.scale + steps * (1 - grid.scale) / 2))
+        return _Codes(grid, steps)
+
     def _read(self, value: ir.Value, steps: int, reader: ir.Node) -> ir.Value:
         """The value at this width. A scale that was learned in training is kept."""
         known, build = self.codes.get(value), self.emit.before(reader)
         if (known.steps == steps) if known else producer(value, "DequantizeLinear"):
             return value
+        in_ones = reader.outputs[0].name in self.exact
 
         def convert() -> ir.Value:
             if (array := constant(value)) is not None:
-                return self._constant(build, array, steps)
-            if known and known.steps < steps:
+                number = array.item() if in_ones else np.inf  # Beside steps of one, the NPU loses far finer ones.
+                return self._constant(
+                    build, array, steps, Grid(1, round(max(-number, 0))) if abs(number) <= steps else None
+                )
+            if known and known.steps < steps and value.name not in self.exact:
                 ratio = steps // known.steps
                 return self._pair(build, value, _Codes(Grid(known.grid.scale / ratio, known.grid.zero * ratio), steps))
-            return self._pair(build, value, _Codes(self.emit.grids.whole(value, steps), steps))
+            return self._pair(build, value, self._measured(value, steps))
 
-        return self.emit.once(("at width", value, steps), convert)
+        return self.emit.once(("at width", value, steps, in_ones), convert)
 
     def _exit_codes(self, node: ir.Node, value: ir.Value, steps: int) -> _Codes:
         if node.op_type in KEEPING_SCALE and (known := self.codes.get(arg(node))):
@@ -93,13 +104,13 @@ class _Writer:
             return _Codes(Grid(1 / (steps + 1), 0), steps)
         if is_op(node, "HardSigmoid", "Softmax"):
             return _Codes(Grid(1 / steps, 0), steps)
-        return _Codes(self.emit.grids.whole(value, steps), steps)
+        return self._measured(value, steps)
 
     def _leave(self, node: ir.Node, steps: int) -> None:
         """Quantize the node's results, for all their readers."""
         raws = [value for value in node.outputs if value.name]
         for raw, value in zip(raws, exits(node), strict=True):
-            if value is not raw and self.steps.get(value.producer()) != steps:  # type: ignore[arg-type]
+            if value is not raw and self.steps.get(value.producer() or node) != steps:  # The clamp has another form.
                 value = raw
             if is_float(raw) and not ((reader := sole_reader(value)) and is_op(reader, "QuantizeLinear")):
                 build, codes = self.emit.after(raw), self._exit_codes(node, value, steps)
@@ -111,10 +122,8 @@ class _Writer:
         """Gives their scales."""
         emit, node, build = self.emit, layer.node, self.emit.before(layer.node)
         scales, bias = emit.channel_scales(layer), emit.bias(layer)
-        is_matmul = is_op(node, "MatMul")
-        codes, axis = (
-            (emit.codes_by_column(layer), 1) if is_matmul else (emit.codes(layer), layer.weight.channel_axes[0])
-        )
+        axis = 1 if is_op(node, "MatMul") else layer.weight.channel_axes[0]
+        codes = emit.codes_by_column(layer) if is_op(node, "MatMul") else emit.codes(layer)
         operands = codes, emit.constant(scales, "scales"), emit.zero_points(layer, scales.shape)
         set_operand(node, 1, build.op("DequantizeLinear", *operands, axis=axis if scales.ndim else None))
         if is_op(node, "Gemm"):
@@ -152,12 +161,9 @@ class _Writer:
         scales = self._pair(build, build.op("Gather", table, indices), self.codes[table])
         wide = self._pair(build, rows, _Codes(Grid(1 / 256, 2**15), WIDE_STEPS))
         reach = float(emit.rounded(layer).scales.max()) * 128  # Rows that no sample looked up must fit too.
-        product = self._pair(
-            build, build.op("Mul", wide, scales), _Codes(Grid.covering(-reach, reach, WIDE_STEPS), WIDE_STEPS)
-        )
-        result = (
-            product if steps == WIDE_STEPS else self._pair(build, product, _Codes(Grid.covering(-reach, reach), steps))
-        )
+        result = build.op("Mul", wide, scales)
+        for width in dict.fromkeys((WIDE_STEPS, steps)):
+            result = self._pair(build, result, _Codes(Grid.covering(-reach, reach, width), width))
         take_over(layer.result, result, emit.names)
 
 

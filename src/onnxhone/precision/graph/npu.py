@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from onnxhone.model.graph import constant, constant_tensor, is_op, operand
+from onnxhone.model.graph import constant, constant_tensor, is_op, name_of, operand
+from onnxhone.model.operands import arg
 from onnxhone.model.operators import LINEAR, REARRANGING, SELECTING
 
 # Their results are values of their first input, or lie between those, so its scale serves them too.
@@ -18,6 +19,7 @@ _ON_ALL_INPUTS = """Add Sub Mul Div Pow Min Max Sum Mean PRelu Concat Where Eins
 _ON_FIRST_INPUT = """Abs ArgMax ArgMin Asin Atan AveragePool Cast Ceil Clip Cos CumSum Elu Exp Floor Gelu
     GlobalAveragePool HardSigmoid HardSwish LRN LeakyRelu Log LogSoftmax LpNormalization Neg Pad Reciprocal ReduceL2
     ReduceMean ReduceSum Relu Round Sigmoid Sign Sin Softmax Softplus Sqrt Tanh"""
+_KEEPING_WHOLE = (*REARRANGING, "Expand", "Slice", "Add", "Sub", "Mul", "Neg", "Min", "Max", "Where")
 _DATA_INPUTS = {
     **dict.fromkeys((*KEEPING_SCALE, *_ON_FIRST_INPUT.split()), 1),
     **dict.fromkeys(AFFINE, 2),
@@ -49,6 +51,25 @@ def is_quantizable(node: ir.Node) -> bool:
     if is_op(node, "Pad") and (filler := operand(node, 2)) is not None and constant(filler) != 0:  # It comes out wrong.
         return False
     return bool(data_slots(node)) or any(map(is_float, node.outputs))
+
+
+def whole_numbers(graph: ir.Graph) -> set[str]:
+    """The names of floats that can only be whole, as a mask is. They must stay exact, since 0.0001 is true."""
+    found: set[str] = set()
+
+    def is_whole(value: ir.Value | None) -> bool:
+        if (tensor := constant_tensor(value)) is not None:
+            return tensor.size == 1 and float(tensor.numpy().item()).is_integer()
+        return value is not None and name_of(value) in found
+
+    for node in graph:
+        if (is_op(node, "Cast") and (source := arg(node).dtype) is not None and not source.is_floating_point()) or (
+            is_op(node, *_KEEPING_WHOLE)
+            and (slots := data_slots(node))
+            and all(is_whole(node.inputs[at]) for at in slots)
+        ):
+            found.add(name_of(node.outputs[0]))
+    return found
 
 
 def takes_16_bits(node: ir.Node) -> bool:

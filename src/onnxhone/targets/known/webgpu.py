@@ -7,7 +7,7 @@ from onnxhone.targets.costs import GPU
 from onnxhone.targets.known import web
 from onnxhone.targets.rules import FALLS_BACK, Caveat, has_packed_bias, one_of
 from onnxhone.targets.runtimes import Runtime, node_runner
-from onnxhone.targets.target import Feature, Hardware, Target
+from onnxhone.targets.target import Feature, Hardware, Lowering, Target
 
 # From docs/webgpu-operators.md in onnxruntime-web 1.31.
 _on_webgpu = one_of(
@@ -49,6 +49,8 @@ _WEBGPU = Target(
     packed_bits=frozenset({4}),
     longest_packed_block=_LONGEST_BLOCK,
     lacks=frozenset({Feature.PACKED_BIAS}),
+    # Narrow rows would be looked up on the CPU, and copying them over can overwrite what the GPU has yet to read.
+    lowerings=frozenset({Lowering.WIDEN_TABLES}),
     hardware=Hardware("WebGPU", device=_BROWSER),
     follows_ort=True,
 )
