@@ -28,6 +28,7 @@ from onnxhone.pipeline.running import Runner
 from onnxhone.samples.dataset import read_dataset
 from onnxhone.samples.feeds import Dataset, Feed, Outputs, Sample, play
 from onnxhone.samples.rare import Traits
+from onnxhone.simplify.constants import lift_constants
 from onnxhone.simplify.surgery import fix_input_shapes
 from onnxhone.targets.ort import OnnxRuntime, RuntimeFailure
 
@@ -119,7 +120,9 @@ class Subject:
         return 0 if self.run.failure else int(scale * work / self._work_of(typical))
 
     def _work_of(self, typical: Sample) -> float:
-        return work_of(self.model, typical.read())
+        model = self.model.clone()
+        lift_constants(model.graph, Names(model.graph))  # Or sizes that are computed from them stay unknown.
+        return work_of(model, typical.read())
 
     def traits(self, samples: Sequence[Sample]) -> list[Traits]:
         return traits_of(self.answer, samples, self.find_roles(self.telling(samples)))
