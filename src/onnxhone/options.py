@@ -107,7 +107,8 @@ class Options(PlanOptions):
         (), kinds.TEXTS, "ONNX Runtime's providers to try before the CPU", "NAME", action="extend")
     custom_op_library: FilePath | Sequence[FilePath] = _verdict(
         (), kinds.PATHS, "a library of operators for ONNX Runtime", "PATH", action="append")
-    threads: int = _verdict(1, kinds.WHOLE, "to time the models with", "N")
+    threads: int = _verdict(1, kinds.WHOLE, "to tune for and to time the models with", "N")
+    batch_size: int = _verdict(1, kinds.WHOLE, "samples at a time, to tune for, judge and time", "N")
     min_agreement: float = _verdict(0.99, kinds.NUMBER, "the share of the original's answers to keep", "SHARE")
     task: TaskChoice = _verdict(
         None, kinds.NAMED, "how outputs are read, such as classify, detect, rank or generate; worked out by default",
@@ -125,6 +126,10 @@ class Options(PlanOptions):
         choices=("same", "transformers.js"), per_variant=True)
     save_as_external_data: bool = _file(
         False, kinds.SWITCH, "put the weights in a data file, as happens anyway past 2 GB", per_variant=True)
+    max_size: str | float | None = _file(
+        None, kinds.TEXT, "ship the most faithful variant that is no larger", "15MB", per_variant=True)
+    max_latency: str | float | None = _file(
+        None, kinds.TEXT, "ship the most faithful variant that is no slower", "20ms", per_variant=True)
 
     exclude: Texts = _precision(
         (), kinds.TEXTS, "keep in fp32: operator types, or globs on node names", "PATTERN", action="extend")
@@ -141,8 +146,9 @@ class Options(PlanOptions):
     def __post_init__(self) -> None:
         if not 0 < self.min_agreement <= 1:
             raise OnnxhoneError(f"--min-agreement cannot be {self.min_agreement}", "give a share, such as 0.99")
-        if self.threads < 1:
-            raise OnnxhoneError(f"--threads cannot be {self.threads}", "give 1 or more")
+        for flag, value in (("--threads", self.threads), ("--batch-size", self.batch_size)):
+            if value < 1:
+                raise OnnxhoneError(f"{flag} cannot be {value}", "give 1 or more")
         if self.time_limit is not None and not self.time_limit >= 0:
             raise OnnxhoneError(f"--time-limit cannot be {self.time_limit}", "give seconds")
         super().__post_init__()

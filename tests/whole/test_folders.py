@@ -66,8 +66,8 @@ def test_the_graphs_of_a_folder(tmp_path, names, graphs):
 
 def test_the_output_has_what_loaders_read_and_none_of_the_users_data(source, texts, tmp_path):
     shipped = "modules.json 1_Pooling/config.json 2_Dense/model.safetensors README.md LICENSE"
-    touch(source, f"{shipped} model.safetensors .env onnx/model_O2.onnx private/notes.txt")
-    data = shutil.copy(texts, source / "texts.txt")
+    touch(source, f"{shipped} model.safetensors .env train.txt onnx/model_O2.onnx private/notes.txt")
+    data = shutil.copy(texts, source / "labels_and_texts.txt")
     result = onnxhone.build(source, tmp_path / "out", "slim,int8", data, min_agreement=0.9)
     expected = {*shipped.split(), "config.json", "tokenizer.json", "tokenizer_config.json", "onnx/model.onnx"}
     assert [variant.path for variant in result.variants] == [tmp_path / "out/slim", tmp_path / "out/int8"]
@@ -75,6 +75,12 @@ def test_the_output_has_what_loaders_read_and_none_of_the_users_data(source, tex
     assert (tmp_path / "out/encoder-1.5.report.html").is_file() and result.variants[1].size < 0.6
     assert str(tmp_path).encode() not in b"".join(files_in(tmp_path / "out/int8").values())
     assert onnxhone.compare(source, tmp_path / "out/int8", data=texts, min_agreement=0.9).ok
+
+
+def test_a_link_does_not_bring_a_file_from_elsewhere(source, texts, tmp_path):
+    (source / "vocab.txt").symlink_to(texts)
+    with pytest.raises(OnnxhoneError, match="leads out of the model's folder"):
+        onnxhone.convert(source, tmp_path / "out", "slim")
 
 
 def test_the_layout_of_transformers_js(tmp_path):

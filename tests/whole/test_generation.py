@@ -76,9 +76,12 @@ def test_an_excluded_layer_stays_wide_in_every_step(tmp_path, prompts):
         assert wide == ["w_up"]
 
 
-def test_the_path_is_the_originals_greedy_one_after_its_chat_template(tmp_path, prompts):
+@pytest.mark.parametrize("sees_padding", [False, True])
+def test_the_path_is_the_originals_greedy_one_after_its_chat_template(tmp_path, prompts, sees_padding):
     source = models.language_model(tmp_path / "chat", chat=True, suppress_tokens=[models.END])
-    sample = open_job(source, Options(data=prompts)).subject.dataset.held_out[0]
+    models.edit(source / "model.onnx", _blind_to_padding if sees_padding else lambda model: None)
+    samples = open_job(source, Options(data=prompts)).subject.dataset.calibration
+    sample = min(samples, key=lambda each: each.read()["decoder_input_ids"].size)
     line = prompts.read_text().splitlines()[sample.origins[0].line - 1]
     tokens = [models.WORDS.index(word) for word in f"<user> {line} <s>".split()]
     empty = {f"past_key_values.0.{side}": np.zeros((1, 1, 0, models.WIDTH), np.float32) for side in ("key", "value")}

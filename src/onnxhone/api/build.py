@@ -11,6 +11,7 @@ from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.load import Source
 from onnxhone.model.io.save import check_writable
 from onnxhone.options import Data, FilePath, Options
+from onnxhone.pipeline.budget import LADDER, Budget
 from onnxhone.pipeline.outputs.shelf import Shelf
 from onnxhone.pipeline.results import BuildResult
 from onnxhone.precision.variants import DEFAULT_VARIANTS, find_variants
@@ -24,19 +25,26 @@ def build_model(
     model: Source, output: FilePath | None = None, variants: Texts | None = None, **options: Any
 ) -> BuildResult:
     chosen, folder = Options.of(options), Path("out" if output is None else output)
-    wanted = find_variants(DEFAULT_VARIANTS if variants is None else variants)
+    budget = Budget.of(chosen)
+    climbs = budget is not None and variants is None
+    wanted = find_variants(LADDER if climbs else DEFAULT_VARIANTS if variants is None else variants)
     if not chosen.check:
         raise OnnxhoneError("build always checks its variants", "use convert to skip the check")
     check_writable(folder)
     job = open_job(model, chosen)
     shelf, claim = Shelf(folder), job.outlet.claim(folder, job.subject.as_loaded)
+    wanted = job.worth_trying(wanted) if climbs else wanted
     outputs = [(variant, job.outlet.path_in(folder, variant)) for variant in wanted]
     with claim.held():
         claim.refuse_if_taken()
         for variant, path in outputs:
             job.refuse_impossible(variant, path)
         claim.shelve_earlier(shelf, is_judged=bool(job.subject.dataset.held_out))
-        made = [job.make(variant, path, shelf) for variant, path in outputs]
+        made = []
+        for variant, path in outputs:
+            made.append(job.make(variant, path, shelf))
+            if climbs and job.summary(made).recommended:
+                break
         result = replace(job.summary(made), source=claim.owner)
         write_reports(result, folder / job.outlet.stem)
     return result

@@ -31,5 +31,11 @@ def compare(
         comparisons.append(other.against(judge, targets, layers))
     description, samples = judge.dataset.description, len(judge.dataset.held_out)
     return CompareResult(
-        Outlet(original).name, judge.subject.size_bytes, chosen.min_agreement, description, samples, comparisons
+        Outlet(original).name,
+        judge.subject.size_bytes,
+        chosen.min_agreement,
+        description,
+        samples,
+        comparisons,
+        judge.timed,
     )

@@ -1,5 +1,7 @@
 """What is in a model's file."""
 
+from collections.abc import Iterator
+
 import onnx
 import onnx_ir as ir
 
@@ -11,12 +13,13 @@ from onnxhone.targets.table import find_targets
 from onnxhone.whole.files.export import folder_of
 
 
-def _graphs(source: Source, number: int) -> list[tuple[str, ir.Model]]:
+def _graphs(source: Source, number: int) -> Iterator[tuple[str, ir.Model]]:
     if isinstance(source, onnx.ModelProto):
-        return [(f"model {number}", load(source))]
-    if (folder := folder_of(source)) is None:
-        return [(str(source), load(source))]
-    return [(f"{str(source).rstrip('/')}/{name}", load(folder.file(name))) for name in folder.graphs.values()]
+        yield f"model {number}", load(source)
+    elif (folder := folder_of(source)) is None:
+        yield str(source), load(source)
+    else:  # An export lasts as long as `folder` does.
+        yield from ((f"{str(source).rstrip('/')}/{name}", load(folder.file(name))) for name in folder.graphs.values())
 
 
 def inspect(*models: Source, sample_shapes: ShapeSpecs | None = None, target: Texts = ()) -> list[Inspection]:

@@ -1,6 +1,7 @@
 """Progress and announcements, on stderr: bars on a terminal, and plain lines in a log."""
 
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 T = TypeVar("T")
+_SECONDS_BETWEEN_LINES = 15
 
 
 class Display(Listener):
@@ -27,10 +29,18 @@ class Display(Listener):
     def say(self, message: str) -> None:
         print(printable(message), file=sys.stderr)
 
+    def _logged(self, items: Iterable[T], title: str, total: int | None) -> Iterator[T]:
+        self.say(f"{title}...")
+        start = said = time.monotonic()
+        for done, item in enumerate(items, 1):
+            yield item
+            if total and done < total and (now := time.monotonic()) > said + _SECONDS_BETWEEN_LINES:
+                said = now
+                self.say(f"  {done} of {total}, about {(now - start) * (total - done) / done:.0f} s left")
+
     def track(self, items: Iterable[T], title: str, total: int | None) -> Iterator[T]:
         if not sys.stderr.isatty():
-            self.say(f"{title}...")
-            yield from items
+            yield from self._logged(items, title, total)
             return
         from rich.console import Console
         from rich.markup import escape

@@ -67,7 +67,10 @@ class Reference:
         return [np.char.decode(array.astype(bytes)) if array.dtype.kind in "OS" else array for array in arrays]
 
     def only(self, indices: Sequence[int]) -> "Reference":
-        return replace(self, samples=[self.samples[i] for i in indices], answers=[self.answers[i] for i in indices])
+        samples, answers = [self.samples[i] for i in indices], [self.answers[i] for i in indices]
+        return replace(
+            self, samples=samples, answers=answers, detours=self.detours and [self.detours[i] for i in indices]
+        )
 
     def example(self, index: int) -> Example[Sequence[Array]]:
         sample = self.samples[index]

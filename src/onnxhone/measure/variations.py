@@ -55,7 +55,7 @@ def cached(model: ir.Model, original: Run, samples: Sequence[Sample]) -> Referen
     return _record(original, samples, steps)
 
 
-def _own_part(batch: Feed, row: int, rows: int, shapes: Sequence[tuple[int, ...]], run: Run) -> list[Array]:
+def own_part(batch: Feed, row: int, rows: int, shapes: Sequence[tuple[int, ...]], run: Run) -> list[Array]:
     """What a batch's outputs hold for one of its samples, without padding."""
 
     def cut(array: Array, shape: tuple[int, ...]) -> Array:
@@ -81,7 +81,7 @@ def batched(
             continue
         with suppress(RuntimeFailure):
             shapes = [array.shape for array in as_arrays(original(feeds[row]))]
-            detour = partial(_own_part, batch, row, len(feeds), shapes)
+            detour = partial(own_part, batch, row, len(feeds), shapes)
             answers.append(keep(detour(original)))
             kept.append(samples[row])
             detours.append(detour)

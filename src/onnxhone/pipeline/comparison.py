@@ -16,7 +16,7 @@ from onnxhone.model.io.save import stored_size
 from onnxhone.model.limits import check_demands
 from onnxhone.pipeline import verdict
 from onnxhone.pipeline.judge import Judge
-from onnxhone.pipeline.results import Judged, Measurement, Verdict
+from onnxhone.pipeline.results import Judged, Measurement, Timed, Verdict
 from onnxhone.pipeline.running import adapted
 from onnxhone.precision.retype import truly_half
 from onnxhone.targets.ort import RuntimeFailure
@@ -48,6 +48,7 @@ class CompareResult:
     data: str
     samples: int
     comparisons: Sequence[Comparison]
+    load: Timed | None = None
 
     @property
     def ok(self) -> bool:

@@ -1,7 +1,9 @@
 """One model's variants: each is made, written aside, judged, and only then given its name."""
 
 import copy
+import math
 import shlex
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from onnxhone.model.operators import INTEGER_KERNELS
 from onnxhone.model.tensors import is_being_read
 from onnxhone.options import Options
 from onnxhone.pipeline import fitting, verdict
+from onnxhone.pipeline.budget import Budget, float_weights
 from onnxhone.pipeline.judge import Judge
 from onnxhone.pipeline.maker import Candidate, Maker, Wishes
 from onnxhone.pipeline.notes import notes_on
@@ -66,9 +69,33 @@ class Job:
         """Before any work, and before any file is written."""
         self.outlet.refuse(variant, output, self.subject.as_loaded, self.options)
         fitting.refuse_unfit(variant, self.options, self.target)
+        if (
+            (budget := Budget.of(self.options))
+            and budget.milliseconds
+            and not (self.options.check and self.target.is_timed)
+        ):
+            why = f"there is no {self.target.absent_hardware} here" if self.options.check else "the check is skipped"
+            raise OnnxhoneError(f"--max-latency cannot be measured, since {why}", "leave it out")
         if (plan := self.wishes.plan) is not None and plan.variant != variant.name:
             raise OnnxhoneError(f"the plan is for {plan.variant}, not {variant.name}", f"ask for {plan.variant} alone")
         self._refuse_unfit(variant)
+        if self.options.check and self.options.batch_size > 1:
+            self.judge.load  # noqa: B018  (A model that takes no such batch stops the job here.)
+
+    def worth_trying(self, ladder: list[Variant]) -> list[Variant]:
+        """Those that the target takes, and whose weights alone are not over the budget; at least the smallest."""
+        taken = []
+        for variant in ladder:
+            with suppress(OnnxhoneError):
+                fitting.refuse_unfit(variant, self.options, self.target)
+                taken.append(variant)
+        budget, weights = Budget.of(self.options), self._float_weights()
+        limit = budget.size_bytes if budget and budget.size_bytes else math.inf
+        return [each for each in taken if weights * each.bits / 8 <= limit] or taken[-1:] or ladder
+
+    def _float_weights(self) -> int:
+        """How many there are, once simplified."""
+        return float_weights(self.maker.slim[0])
 
     def _refuse_unfit(self, variant: Variant) -> None:
         self.maker.refuse_unfit(variant)
@@ -118,6 +145,8 @@ class Job:
             result = replace(result, plan_path=self.outlet.publish(drafts, result, shelf, lossless, self.options))
         notes = notes_on(result, candidate.quantized, stale=None if result.ok or not output.exists() else output)
         notes += self._notes()
+        if (budget := Budget.of(self.options)) and not budget.holds(result.size_bytes, result.milliseconds):
+            notes.append("it is over the budget")
         if candidate.instead:
             notes.insert(0, f"{variant.name} would be larger than the original, so this is {candidate.instead}")
         return replace(result, notes=notes, accepting_flags=self._accepting_flags(result))
@@ -165,4 +194,6 @@ class Job:
             len(dataset.held_out),
             variants,
             previews(self.judge) if self.options.check else (),
+            load=self.judge.timed if self.options.check else None,
+            budget=Budget.of(self.options),
         )

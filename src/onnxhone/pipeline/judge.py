@@ -4,23 +4,27 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import compress
 
+from onnxhone import progress
 from onnxhone.errors import OnnxhoneError
 from onnxhone.measure import variations
 from onnxhone.measure.differences import relative_error
+from onnxhone.measure.load import Load
 from onnxhone.measure.metrics.scoring import Labels
 from onnxhone.measure.reference import Reference, as_arrays
 from onnxhone.measure.roles import Role
 from onnxhone.measure.stand_in import StandIn, try_stand_in
 from onnxhone.measure.tasks.reading import Unjudged
 from onnxhone.model.shape_specs import parse_shapes
+from onnxhone.pipeline.results import Timed
 from onnxhone.pipeline.subject import EXAMPLES, Subject
 from onnxhone.samples.draw import A_QUERY, TEST_LIMIT
-from onnxhone.samples.feeds import Sample
+from onnxhone.samples.feeds import Feed, Sample
 from onnxhone.samples.generated import generate
+from onnxhone.targets.ort import RuntimeFailure
 
 _VARIATIONS, _ROWS = 4, (1, 7, 0, 1)  # Samples for each other shape, and their rows in the batches.
 _GENERATED_SIZES = (32, 64, 224, 256, 512, 640, 1)
-_RANDOM_ERROR = 1e-3
+_RANDOM_ERROR, _ROW_ERROR = 1e-3, 1e-5
 _VERDICT_WORK = 1e13  # Multiply-adds spent on settling a verdict: on two cores, a few minutes.
 _GROWTH = 4  # Of the held-out samples at each look. Few looks leave few chances to pass by luck.
 _MORE = ", and then "
@@ -43,7 +47,41 @@ class Judge:
 
     @cached_property
     def held_out(self) -> Reference | None:
+        return self._held_out_alone and self.load.applied(self._held_out_alone)
+
+    @cached_property
+    def _held_out_alone(self) -> Reference | None:
         return self.subject.record(self.dataset.held_out, self.dataset.state) if self.dataset.held_out else None
+
+    @cached_property
+    def load(self) -> Load:
+        subject, load = self.subject, Load(self.options.threads, self.options.batch_size, self.subject.model)
+        if load.batch == 1 or subject.run.failure:
+            return replace(load, batch=1)
+        if self.dataset.state or self._examples is None:
+            raise OnnxhoneError(
+                "--batch-size needs samples that stand alone", "give --data without --state, or leave it out"
+            )
+        try:
+            subject.run(load.feed(self._examples.samples))
+        except RuntimeFailure as failure:
+            raise OnnxhoneError(
+                f"the original takes no batch of {load.batch}. {failure.cause}", "leave out --batch-size"
+            ) from None
+        if load.applied(self._examples).score(subject.run, self.roles).error > _ROW_ERROR:
+            progress.say("a batch's outputs do not hold each sample's own answers, so the samples are judged alone")
+            return replace(load, has_rows=False)
+        return load
+
+    @cached_property
+    def timing_feed(self) -> Feed | None:
+        return None if self.reference is None else self.load.feed(self.reference.samples)
+
+    @property
+    def timed(self) -> Timed | None:
+        feed = None if self.subject.run.failure else self.timing_feed
+        shapes = {name: array.shape for name, array in (feed or {}).items() if array.size}
+        return Timed(self.load.batch, self.load.threads, shapes) if shapes else None
 
     @cached_property
     def most_held_out(self) -> int:
@@ -65,7 +103,7 @@ class Judge:
                 if dataset.state
                 else Reference(samples, (), original=self.subject.answer)
             )
-            self._further.append(more)
+            self._further.append(self.load.applied(more))
             description = dataset.description.partition(_MORE)[0] + f"{_MORE}{taken + len(samples)} more"
             self.dataset = replace(dataset, held_out=[*dataset.held_out, *samples], description=description)
         return self._further[look]

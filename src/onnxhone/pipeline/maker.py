@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxhone import progress
 from onnxhone.errors import OnnxhoneError
+from onnxhone.measure.load import Load
 from onnxhone.model.contract import Contract
 from onnxhone.model.graph import all_nodes
 from onnxhone.model.io.load import was_sparse
@@ -169,6 +170,7 @@ class Maker:
             aim,
             options.time_limit,
             may_clip=options.calibration is None,
+            load=judge.load if self.searches(wishes) else Load(),
             original=self.subject.model,
         )
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from onnxhone.measure.metrics.paired import Labelled
 from onnxhone.measure.tally import Agreement
+from onnxhone.pipeline.budget import Budget
 from onnxhone.precision.plan import Plan
 
 Verdict = Literal["pass", "provisional", "fail", "unverified"]
@@ -106,6 +107,10 @@ class Judged:
         return self.measurements[0].speedup if self.measurements else None
 
     @property
+    def milliseconds(self) -> float | None:
+        return self.measurements[0].milliseconds if self.measurements else None
+
+    @property
     def labelled(self) -> Labelled | None:
         """On the target where the variant does worst."""
         found = [each.labelled for each in self.measurements if each.labelled]
@@ -161,6 +166,15 @@ class Preview:
 
 
 @dataclass(frozen=True)
+class Timed:
+    """The load under which the times were taken."""
+
+    batch_size: int
+    threads: int
+    shapes: Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
 class BuildResult:
     model: str
     size_bytes: int
@@ -171,10 +185,19 @@ class BuildResult:
     variants: Sequence[VariantResult]
     previews: Sequence[Preview] = ()
     source: str = ""  # The model's path from the report's folder, by which a later build knows it.
+    load: Timed | None = None
+    budget: Budget | None = None
 
     @property
     def ok(self) -> bool:
-        return all(variant.ok for variant in self.variants)
+        """Under a budget, one variant to ship is all that was asked for."""
+        return self.recommended is not None if self.budget else all(variant.ok for variant in self.variants)
+
+    @property
+    def within_budget(self) -> list[VariantResult]:
+        return [
+            each for each in self.variants if not self.budget or self.budget.holds(each.size_bytes, each.milliseconds)
+        ]
 
     @property
     def proven(self) -> list[VariantResult]:
@@ -187,7 +210,13 @@ class BuildResult:
 
     @property
     def recommended(self) -> VariantResult | None:
-        """Of those that hold the agreement and gain something, the smallest that is about as fast as the fastest."""
+        """Of those that hold the agreement and gain something, the smallest that is about as fast as the fastest.
+
+        Under a budget, it is the most faithful that keeps to it.
+        """
+        if self.budget:
+            fitting = (variant for variant in self.proven if variant in self.within_budget)
+            return max(fitting, key=lambda each: (each.agreement or 1, each.size), default=None)
         gaining = [variant for variant in self.proven if variant.gains]
         fastest = max((variant.speedup or 1 for variant in gaining), default=1)
         quick = [variant for variant in gaining if (variant.speedup or 1) * _SAME_SPEED >= fastest]
@@ -196,6 +225,8 @@ class BuildResult:
     @property
     def too_noisy_to_rank(self) -> bool:
         """Whether the timings moved by enough to change which is fastest, the original included."""
+        if self.budget:
+            return False
         timed = [(1.0, 0.0), *((each.speedup, each.timing_noise) for each in self.proven if each.speedup)]
         fastest, *others = sorted(timed, reverse=True)
         return any(

@@ -10,7 +10,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxhone.measure.latency import paired_latency
-from onnxhone.measure.reference import Reference
 from onnxhone.measure.roles import NON_NUMBERS
 from onnxhone.model.contract import Contract, checker_complaint
 from onnxhone.model.io import hub
@@ -20,7 +19,7 @@ from onnxhone.pipeline.judge import Judge
 from onnxhone.pipeline.results import Measurement, Verdict
 from onnxhone.pipeline.running import adapted
 from onnxhone.precision.retype import has_half, truly_half
-from onnxhone.samples.feeds import Feed, Run
+from onnxhone.samples.feeds import Run
 from onnxhone.targets.ort import RuntimeFailure
 from onnxhone.targets.target import Target
 
@@ -57,7 +56,7 @@ def variation_fault(run: Run, judge: Judge, where: str) -> str | None:
 
 def _original_on(target: Target, judge: Judge, threads: int, loaded: ExitStack) -> Run | None:
     """None if it does not run there."""
-    subject, reference = judge.subject, judge.reference
+    subject = judge.subject
     if not target.child and threads == 1:
         return subject.run
     model, location = subject.run.model, subject.location
@@ -65,8 +64,8 @@ def _original_on(target: Target, judge: Judge, threads: int, loaded: ExitStack) 
     try:
         stored = Path(location) if is_as_stored and location else model
         run = adapted(loaded.enter_context(target.runtime.load(stored, threads)), model, subject.model)
-        if reference is not None:
-            run(typical_feed(reference))
+        if judge.timing_feed is not None:
+            run(judge.timing_feed)
     except RuntimeFailure:
         return None
     return run
@@ -76,7 +75,6 @@ def _run_on(
     target: Target, path: Path | ir.Model, model: ir.Model, judge: Judge, blank: Measurement, exact: bool
 ) -> Measurement:
     runtime, threads, native = target.runtime, judge.options.threads, not target.child
-    reference = judge.reference
     with ExitStack() as loaded:
 
         def start(stored: Path | ir.Model, threads: int = 1) -> Run:
@@ -98,10 +96,10 @@ def _run_on(
                 else:
                     note = f"on {runtime.title}, neither it nor the original works {where}"
                     found = replace(found, notes=[*found.notes, note])
-        if reference is None:
+        if judge.timing_feed is None:
             return found
         timed = as_written if threads == 1 else start(path, threads)
-        latency = paired_latency([timed] if base is None else [base, timed], typical_feed(reference))[-1]
+        latency = paired_latency([timed] if base is None else [base, timed], judge.timing_feed)[-1]
     if base is None:
         found = replace(found, notes=[*found.notes, f"the original does not run on {runtime.title}"])
     speedup = latency.speedup if base is not None and target.is_timed else None
@@ -139,11 +137,3 @@ def overall(measurements: Sequence[Measurement]) -> tuple[Verdict, str]:
     worst = max(measurements, key=lambda found: SEVERITY.index(found.verdict))
     where = f"on {worst.target}, " if worst.reason and len(measurements) > 1 else ""
     return worst.verdict, where + worst.reason
-
-
-def typical_feed(reference: Reference) -> Feed:
-    """Of the first few samples, the one of median size."""
-    feeds = sorted(
-        (sample.read() for sample in reference.samples[:9]), key=lambda feed: sum(array.size for array in feed.values())
-    )
-    return feeds[len(feeds) // 2]

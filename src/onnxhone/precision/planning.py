@@ -8,6 +8,7 @@ from functools import cached_property, partial
 
 import onnx_ir as ir
 
+from onnxhone.measure.load import Load
 from onnxhone.measure.reference import Reference
 from onnxhone.measure.roles import Role
 from onnxhone.model.graph import name_of
@@ -61,6 +62,8 @@ class Request:
     min_agreement: float = 0.99
     time_limit: float | None = None
     may_clip: bool = False  # Whether the search may choose the calibration method.
+    load: Load = field(default_factory=Load)
+    steps: float = 1  # How often a sample runs the model in use, where the search runs it once.
     original: ir.Model | None = None  # Before it was simplified. A plan is tied to that.
 
 
@@ -72,6 +75,12 @@ class Quantized:
     leftovers: Sequence[Leftover] = ()
 
 
+def _at_runs(target: Target, runs: float) -> Target:
+    """Each run pays for reading the weights and starting the nodes, and a sample may take many runs, or part of one."""
+    tables = (replace(each, weight_byte=each.weight_byte * runs, node=each.node * runs) for each in target.costs)
+    return replace(target, costs=tuple(tables))
+
+
 class Planner:
     most_samples: int | None = None
 
@@ -79,7 +88,8 @@ class Planner:
         original = request.original or model
         if request.plan is not None:
             request = replace(request, plan=fitted(request.plan, original, model))
-        self.request, self.target, self.hash = request, request.target, hashes_of(original, model)
+        self.request, self.hash = request, hashes_of(original, model)
+        self.target = _at_runs(request.target, request.steps / request.load.batch)
         self.deadline = None if request.time_limit is None else time.monotonic() + request.time_limit
         self.settings = request.settings if request.plan is None else request.plan.settings
         self.statistics, self.reference = Statistics(), Reference([], [])
@@ -120,7 +130,7 @@ class Planner:
         return Quantized(written, plan, bool(search and search.cut_short), wide)
 
     def effort(self, layers: dict[str, Layer], statistics: Statistics) -> Effort:
-        return Effort.of(self.model, layers, statistics, self.target.costs[0], self.deadline)
+        return Effort.of(self.model, layers, statistics, self.request.target.costs[0], self.deadline)
 
     def calibrate(self) -> None:
         self.statistics, self.reference = self.gathered()
@@ -156,14 +166,18 @@ class Planner:
     def for_trial(self, grids: Grids, model: ir.Model, forms: Forms) -> ir.Model:
         return apply_forms(model, {**self.barred, **forms}, self.weights, grids)
 
-    def loaded(self, grids: Grids, runtime: Runtime | OnnxRuntime, forms: Forms) -> AbstractContextManager[Run]:
-        return runtime.load(self.for_trial(grids, self.model, forms))
+    def loaded(
+        self, grids: Grids, runtime: Runtime | OnnxRuntime, forms: Forms, threads: int
+    ) -> AbstractContextManager[Run]:
+        return runtime.load(self.for_trial(grids, self.model, forms), threads)
 
     @cached_property
     def evidence(self) -> Evidence:
-        return Evidence(self.reference, self.request.roles, self.statistics, self.target.ort, self.request.padded())
+        request, load = self.request, self.request.load
+        padded = None if load.batch > 1 and load.has_rows else request.padded()
+        return Evidence(load.applied(self.reference), request.roles, self.statistics, self.target.ort, padded, load)
 
     def search(self, grids: Grids, *allowance: float) -> Search:
         effort = self.effort(self.layers, self.statistics)
-        apply, load = partial(self.for_trial, grids), partial(self.loaded, grids)
-        return Search(self.model, self.layers, apply, self.evidence, effort, *allowance, load=load)
+        apply, start = partial(self.for_trial, grids), partial(self.loaded, grids)
+        return Search(self.model, self.layers, apply, self.evidence, effort, *allowance, start=start)

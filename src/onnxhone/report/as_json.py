@@ -33,7 +33,7 @@ def _variant_dict(variant: VariantResult) -> dict[str, Any]:
 
 def build_json(result: BuildResult) -> str:
     head = "model source size_bytes min_agreement data calibration_samples held_out_samples too_noisy_to_rank"
-    report = picked(result, head) | {
+    report = picked(result, f"{head} load budget") | {
         "recommended": result.recommended and result.recommended.variant,
         "variants": list(map(_variant_dict, result.variants)),
         "previews": [picked(preview, "label confidence") for preview in result.previews],

@@ -9,7 +9,7 @@ from onnxhone.report.as_json import measurement_dict
 from onnxhone.report.figures import brief, byte_size, picked, printable, times, versioned_json
 from onnxhone.report.generation import generation_lines
 from onnxhone.report.tables import Row, table
-from onnxhone.report.terminal import HEADINGS, agreement_text, measured_rows, unseen_lines
+from onnxhone.report.terminal import HEADINGS, agreement_text, load_text, measured_rows, original_time, unseen_lines
 
 _LAYERS_LISTED = 10
 
@@ -57,10 +57,11 @@ def _details(found: Comparison) -> Iterator[str]:
 
 
 def comparison_text(result: CompareResult) -> str:
-    rows: list[Row] = [[result.model, byte_size(result.size_bytes), times(1)]]
+    rows: list[Row] = [[result.model, byte_size(result.size_bytes), original_time(result.comparisons), times(1)]]
     rows += [row for found in result.comparisons for row in measured_rows(found.model, found)]
     runtimes = dict.fromkeys(each.runtime for found in result.comparisons for each in found.measurements)
     method = f"Measured on {' and '.join(runtimes)}, with {result.data or 'generated inputs'}."
+    method += f"\n{load_text(result.load)}" if result.load else ""
     details = (text for found in result.comparisons for text in _details(found))
     return "\n\n".join([table(["model", *HEADINGS[1:]], rows), *details, *([printable(method)] if runtimes else [])])
 
@@ -78,5 +79,5 @@ def _comparison_dict(found: Comparison) -> dict[str, Any]:
 
 
 def comparison_json(result: CompareResult) -> str:
-    head = picked(result, "model size_bytes min_agreement data samples")
+    head = picked(result, "model size_bytes min_agreement data samples load")
     return versioned_json(head | {"comparisons": list(map(_comparison_dict, result.comparisons))})

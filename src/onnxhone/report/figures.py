@@ -29,6 +29,12 @@ def byte_size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def duration(milliseconds: float | None) -> str:
+    return (
+        "-" if milliseconds is None else f"{milliseconds:.0f} ms" if milliseconds >= 100 else f"{milliseconds:.3g} ms"
+    )
+
+
 def magnitude(count: int) -> str:
     for unit, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if count >= size:

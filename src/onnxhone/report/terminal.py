@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from onnxhone.measure.tally import Agreement
-from onnxhone.pipeline.results import BuildResult, Judged, Measurement, VariantResult
-from onnxhone.report.figures import brief, byte_size, percent, printable, times
+from onnxhone.pipeline.budget import Budget
+from onnxhone.pipeline.results import BuildResult, Judged, Measurement, Timed, VariantResult
+from onnxhone.report.figures import brief, byte_size, duration, percent, printable, times
 from onnxhone.report.generation import generation_lines
 from onnxhone.report.tables import table
-from onnxhone.samples.pool import some
+from onnxhone.samples.pool import count, some
 
-HEADINGS = ("variant", "size", "speed-up", "agreement", "verdict")
+HEADINGS = ("variant", "size", "time", "speed-up", "agreement", "verdict")
 NOISY = "The timing was too noisy to rank the speeds. Run it again on an idle machine."
-_LAYERS_NAMED = 5
+_LAYERS_NAMED, _INPUTS_NAMED = 5, 3
 
 
 def agreement_text(found: Agreement | None) -> str:
@@ -26,7 +27,28 @@ def measured_rows(title: str, variant: Judged) -> Iterator[tuple[str, ...]]:
         name = f"{title} on {found.target}" if found and several else title
         speedup = "-" if found is None or found.speedup is None else times(found.speedup)
         agreement = agreement_text(found.agreement if found else None)
-        yield name, size, speedup, agreement, found.verdict if found and several else variant.verdict
+        time = "-" if found is None or found.speedup is None else duration(found.milliseconds)
+        yield name, size, time, speedup, agreement, found.verdict if found and several else variant.verdict
+
+
+def original_time(judged: Sequence[Judged]) -> str:
+    """The least of those beside each variant."""
+    return duration(
+        min((each.milliseconds * each.speedup for each in judged if each.milliseconds and each.speedup), default=None)
+    )
+
+
+def load_text(load: Timed) -> str:
+    shapes = some(
+        [f"{name} {'x'.join(map(str, shape))}" for name, shape in load.shapes.items() if shape], _INPUTS_NAMED
+    )
+    batch = f"a batch of {load.batch_size}" if load.batch_size > 1 else "one sample"
+    return f"Timed on {batch} ({shapes}) with {count(load.threads, 'thread')}."
+
+
+def _budget_text(budget: Budget) -> str:
+    limits = budget.size_bytes and byte_size(budget.size_bytes), budget.milliseconds and duration(budget.milliseconds)
+    return " and ".join(text for text in limits if text)
 
 
 def _layer_lines(variant: VariantResult) -> Iterator[str]:
@@ -69,6 +91,8 @@ def _method(result: BuildResult) -> Iterator[str]:
     measurements = [found for variant in result.variants for found in variant.measurements]
     if runtimes := dict.fromkeys(found.runtime for found in measurements):
         yield f"Measured on {' and '.join(runtimes)}, with {result.held_out_samples} held-out samples."
+    if result.load:
+        yield load_text(result.load)
     if tasks := dict.fromkeys(
         f"{output.outputs} as {output.task}" for found in measurements for output in found.outputs
     ):
@@ -86,6 +110,12 @@ def unseen_lines(measurements: Sequence[Measurement]) -> Iterator[str]:
 
 
 def why_nothing(result: BuildResult) -> str:
+    if result.budget and (fitting := result.within_budget):
+        names = ", ".join(variant.variant for variant in fitting)
+        limit = _budget_text(result.budget)
+        return f"Nothing within {limit} is shown to keep the original's answers. Only these fit: {names}."
+    if result.budget:
+        return f"No variant is within {_budget_text(result.budget)}, so nothing is recommended."
     if result.proven:
         return "No variant that keeps the answers is smaller or faster, so keep the original."
     return "Nothing is shown to keep the original's answers, so nothing is recommended."
@@ -103,7 +133,7 @@ def _advice(result: BuildResult) -> Iterator[str]:
 
 def print_build(result: BuildResult, command: str) -> None:
     """`command` is how the user would run the job again."""
-    original = ("original", byte_size(result.size_bytes), times(1), "", "")
+    original = ("original", byte_size(result.size_bytes), original_time(result.variants), times(1), "", "")
     rows = [row for variant in result.variants for row in measured_rows(variant.variant, variant)]
     lines = [table(HEADINGS, [original, *rows])]
     for variant in result.variants:

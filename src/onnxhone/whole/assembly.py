@@ -25,7 +25,7 @@ from onnxhone.targets.ort import OnnxRuntime
 from onnxhone.whole import graphs
 from onnxhone.whole.files.folder import DECODER, MERGED, STEPS, Folder
 
-_FOR_ONE_GRAPH = ("input_shapes", "state", "io_types")
+_FOR_ONE_GRAPH = ("input_shapes", "state", "io_types", "batch_size")
 _PART_SAMPLES = 16  # For fp16, which has only overflows to find.
 
 
@@ -84,6 +84,7 @@ class Assembly(Subject):
         self._bare = replace(options, data=None, test_data=None, labels=None, task=None, sample_shapes=None)
         self.files = {role: Subject(folder.graph(role), self._bare, ort) for role in folder.graphs}
         self.parts = {role: self.files[role] for role in in_use(self.files) if role != MERGED} | self._branches(ort)
+        self.refuse_unknown(self.originals, folder.graphs)
         self.leading = [name for name in self.parts if name != STEPS]
         whole = self.join({name: part.model for name, part in self.parts.items()})
         super().__init__(whole, options, ort, calibrating, location=folder.graph(next(iter(folder.graphs))))
@@ -137,6 +138,9 @@ class Assembly(Subject):
     def as_original(self, feed: Feed) -> Outputs:
         return self.wired(self.originals)(feed)
 
+    def refuse_unknown(self, loaded: Graphs, names: Mapping[str, str]) -> None:
+        """Graphs that cannot be wired."""
+
     def source_of(self, part: str, name: str) -> str:
         """See `graphs.joined`."""
         return name
@@ -159,7 +163,7 @@ class AssemblyJudge(Judge):
     def held_out_check(self, loaded: Graphs, blank: Measurement, exact: bool, is_half: bool) -> Measurement:
         return HeldOutCheck(self.subject.wired(loaded), self, exact).measurement(blank, is_half)
 
-    def timed(self, found: Measurement, loaded: Sequence[Graphs], feed: Feed) -> Measurement:
+    def with_times(self, found: Measurement, loaded: Sequence[Graphs], feed: Feed) -> Measurement:
         """The variant comes last, after the original if that runs there."""
         latency = paired_latency(list(map(self.subject.wired, loaded)), feed)[-1]
         return replace(found, speedup=latency.speedup, milliseconds=latency.milliseconds, timing_noise=latency.noise)

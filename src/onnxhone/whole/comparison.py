@@ -9,10 +9,10 @@ from onnxhone.model.io.load import load
 from onnxhone.model.io.save import stored_size
 from onnxhone.model.limits import check_demands
 from onnxhone.pipeline import verdict
-from onnxhone.pipeline.comparison import Comparison
+from onnxhone.pipeline.comparison import NOT_RUN, Comparison, concluded, lines_up
 from onnxhone.pipeline.judge import Judge
 from onnxhone.targets.target import Target
-from onnxhone.whole.assembly import AssemblyJudge, in_use
+from onnxhone.whole.assembly import AssemblyJudge, Graph, in_use
 from onnxhone.whole.files.folder import ENCODER, TEXT, Folder
 from onnxhone.whole.verdict import Written, measure
 
@@ -40,12 +40,12 @@ class OtherFolder:
             for fault in verdict.faults(file.model, originals[role].contract, Judge(originals[role]))
         ]
         size = sum(stored_size(self._files[role].model) for role in in_use(self._files))
-        measurements = [measure(self._files, judge, target) for target in targets]
-        outcome, reason = verdict.overall(measurements)
-        reasons = [*faults, reason] if outcome == "fail" or not faults else faults
-        notes = [note for each in measurements for note in each.notes]
-        notes += ["--layers is for one graph: give it two .onnx files"] * layers
-        found = Comparison(
-            self.name, "fail" if faults else outcome, "; ".join(reasons), faults, size, size / judge.subject.size_bytes
-        )
-        return replace(found, measurements=measurements, notes=notes)
+        found = Comparison(self.name, "fail", "; ".join(faults), faults, size, size / judge.subject.size_bytes)
+        if not all(
+            lines_up(file.model, originals[role].model) for role, file in self._files.items() if role in originals
+        ):
+            return replace(found, notes=[NOT_RUN])
+        unloaded = {role: Graph.of(list, file.model) for role, file in self._files.items()}
+        judge.subject.refuse_unknown(unloaded, self._folder.graphs)
+        found = concluded(found, [measure(self._files, judge, target) for target in targets])
+        return replace(found, notes=[*found.notes, *["--layers is for one graph: give it two .onnx files"] * layers])

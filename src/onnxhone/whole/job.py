@@ -13,6 +13,7 @@ from onnxhone.model.io.save import Draft
 from onnxhone.model.opsets import opset_of
 from onnxhone.options import Options
 from onnxhone.pipeline import verdict
+from onnxhone.pipeline.budget import float_weights
 from onnxhone.pipeline.job import Job
 from onnxhone.pipeline.judge import Judge
 from onnxhone.pipeline.maker import Candidate, Maker, Wishes
@@ -25,6 +26,7 @@ from onnxhone.targets import releases
 from onnxhone.targets.target import Feature
 from onnxhone.whole.assembly import Assembly, AssemblyJudge, in_use
 from onnxhone.whole.files.folder import ENCODER, TEXT, Folder
+from onnxhone.whole.files.layouts import TRANSFORMERS_JS
 from onnxhone.whole.graphs import inner_name
 from onnxhone.whole.planning import WholePlanner
 from onnxhone.whole.verdict import Written, measure
@@ -86,11 +88,15 @@ class WholeJob(Job):
         for maker in self._parts.values():
             maker.refuse_unfit(variant)
 
+    def _float_weights(self) -> int:
+        return sum(float_weights(self._parts[name].slim[0]) for name in self.subject.leading)
+
     def _searched(self, variant: Variant, aim: float) -> tuple[Candidate, Parts]:
         opset = max(opset_of(maker.ready_for(variant)) for maker in self._parts.values())
         parts = {name: maker.ready_for(variant, opset) for name, maker in self._parts.items()}
+        may_pack = self.options.layout != TRANSFORMERS_JS  # Its version 3 has no 8-bit kernel for that.
         with threadpool_limits(1, "blas"):
-            planner = WholePlanner(self.subject, parts, self.maker.request(variant, self.wishes, aim))
+            planner = WholePlanner(self.subject, parts, self.maker.request(variant, self.wishes, aim), may_pack)
             quantized = planner.run()
             return Candidate(quantized.model, quantized), planner.parts_of(quantized.model, quantized.plan.forms)
 

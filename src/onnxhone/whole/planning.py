@@ -19,16 +19,15 @@ from onnxhone.precision.calibrate.statistics import Statistics, moments_key
 from onnxhone.precision.emit.apply import apply_forms
 from onnxhone.precision.graph.layers import Layer
 from onnxhone.precision.integer_planner import IntegerPlanner
-from onnxhone.precision.plan import FP32, Form, Forms, Plan
+from onnxhone.precision.plan import FP32, INT8_WEIGHTS, Form, Forms, Plan
 from onnxhone.precision.planning import Request
 from onnxhone.precision.replay import hashes_of
-from onnxhone.precision.search.effort import Effort
+from onnxhone.precision.search.candidates import Candidates
 from onnxhone.precision.weights.store import Rounded, WeightStore
 from onnxhone.samples.feeds import Run
 from onnxhone.simplify.constants import fingerprint
 from onnxhone.targets.ort import OnnxRuntime
 from onnxhone.targets.runtimes import Runtime
-from onnxhone.targets.target import Target
 from onnxhone.whole.assembly import Assembly, Graph
 from onnxhone.whole.graphs import part_of
 
@@ -93,23 +92,30 @@ class _Follower(IntegerPlanner):
         return apply_forms(self.model, {**forms, **own}, self._weights, self.grids)
 
 
-def _stepping(target: Target, steps: float) -> Target:
-    """The joined graph takes all steps at once, where the real ones each read the weights again."""
-    tables = (replace(each, weight_byte=each.weight_byte * steps, node=each.node * steps) for each in target.costs)
-    return replace(target, costs=tuple(tables))
+class _Packing(Candidates):
+    """A step is bound by memory, so a layer that is too fragile for the integer kernel is nearly as fast packed."""
+
+    def _stored(self, layer: Layer) -> list[Form]:
+        packed = Form(INT8_WEIGHTS.name, self._block(layer, 8), packed=True)
+        return [*self._able(layer, [packed] * (layer.weight.depth >= packed.block)), *super()._stored(layer)]
 
 
 class WholePlanner(IntegerPlanner):
     most_samples = _MOST_SAMPLES
 
-    def __init__(self, assembly: Assembly, parts: Mapping[str, ir.Model], request: Request) -> None:
-        self._assembly, self._parts, self._costs = assembly, parts, request.target.costs[0]
+    def __init__(self, assembly: Assembly, parts: Mapping[str, ir.Model], request: Request, may_pack: bool) -> None:
+        self._assembly, self._parts = assembly, parts
         steps = assembly.steps if request.samples else 1
-        super().__init__(assembly.join(parts), replace(request, target=_stepping(request.target, steps)))
+        self._packs = may_pack and steps > 1 and bool(request.variant.kernels) and not request.variant.insists_on
+        # The few static layers of such a model are not worth a trial of other ranges.
+        request = replace(request, steps=steps, may_clip=request.may_clip and steps == 1)
+        super().__init__(assembly.join(parts), request)
         self.layers_as_given, self.statistics_as_given = self.layers, self.statistics
 
-    def effort(self, layers: dict[str, Layer], statistics: Statistics) -> Effort:
-        return Effort.of(self.model, layers, statistics, self._costs, self.deadline)
+    @cached_property
+    def candidates(self) -> Candidates:
+        usual = super().candidates
+        return _Packing(**vars(usual)) if self._packs else usual
 
     def gathered(self) -> tuple[Statistics, Reference]:
         self.statistics_as_given, reference = super().gathered()
@@ -126,10 +132,13 @@ class WholePlanner(IntegerPlanner):
         return parts | {name: follower.following(forms) for name, follower in self._followers.items()}
 
     @contextmanager
-    def loaded(self, grids: Grids, runtime: Runtime | OnnxRuntime, forms: Forms) -> Iterator[Run]:
+    def loaded(self, grids: Grids, runtime: Runtime | OnnxRuntime, forms: Forms, threads: int) -> Iterator[Run]:
         """A plan is confirmed and timed as it will be run."""
         parts = self.parts_of(self.for_trial(grids, self.model, forms), forms)
         with ExitStack() as open_:
             yield self._assembly.wired(
-                {name: Graph.of(open_.enter_context(runtime.load(model)), model) for name, model in parts.items()}
+                {
+                    name: Graph.of(open_.enter_context(runtime.load(model, threads)), model)
+                    for name, model in parts.items()
+                }
             )

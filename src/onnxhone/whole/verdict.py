@@ -16,7 +16,6 @@ from onnxhone.precision.retype import has_half, truly_half
 from onnxhone.targets.ort import RuntimeFailure
 from onnxhone.targets.target import Target
 from onnxhone.whole.assembly import AssemblyJudge, Graph, Graphs, in_use
-from onnxhone.whole.files.folder import MERGED
 
 SPLIT = "with its split decoder"
 
@@ -50,14 +49,14 @@ class _Trial:
 
     def _original(self) -> Graphs | None:
         """None if it does not run there."""
-        subject, threads, reference = self._judge.subject, self._judge.options.threads, self._judge.reference
+        subject, threads, feed = self._judge.subject, self._judge.options.threads, self._judge.timing_feed
         if not self._target.child and threads == 1:
             return subject.originals
         models = {role: subject.files[role].run.model for role in subject.originals}
         try:
             loaded = self._load({role: Written(model, model) for role, model in models.items()}, threads)
-            if reference is not None:
-                subject.wired(loaded)(verdict.typical_feed(reference))
+            if feed is not None:
+                subject.wired(loaded)(feed)
         except RuntimeFailure:
             return None
         return loaded
@@ -67,11 +66,8 @@ class _Trial:
         for where in judge.variations:
             if where == SPLIT and len(self._used) == len(self._files):
                 continue
-            split = self._load(
-                {role: file for role, file in self._files.items() if where == SPLIT and role not in judged}
-            )
-            loaded = {role: graph for role, graph in {**judged, **split}.items() if not split or role != MERGED}
-            if fault := verdict.variation_fault(judge.subject.wired(loaded), judge, where):
+            split = {role: file for role, file in self._files.items() if where == SPLIT and role not in judged}
+            if fault := verdict.variation_fault(judge.subject.wired({**judged, **self._load(split)}), judge, where):
                 return fault
         return None
 
@@ -88,11 +84,11 @@ class _Trial:
                 found = judge.held_out_check(judged, blank, exact, is_half)
             if found.verdict != "fail" and (fault := self._variation_fault(judged)):
                 found = replace(found, verdict="fail", reason=fault)
-        if judge.reference is None:
+        if judge.timing_feed is None:
             return found
         base, threads = self._original(), judge.options.threads
         timed = as_written if threads == 1 else self._load(self._used, threads)
-        found = judge.timed(found, [timed] if base is None else [base, timed], verdict.typical_feed(judge.reference))
+        found = judge.with_times(found, [timed] if base is None else [base, timed], judge.timing_feed)
         if base is None:
             found = replace(found, notes=[*found.notes, f"the original does not run on {target.runtime.title}"])
         return found if base is not None and target.is_timed else replace(found, speedup=None)

@@ -14,6 +14,7 @@ from onnxhone.targets.costs import Costs
 
 _LEAST_SECONDS, _MOST_SECONDS = 64.0, 200.0  # On one core.
 _BYTES_A_SECOND_OF_WORK = 300_000  # A larger model gets a longer search.
+_SLOW_PASS_SECONDS = 15.0
 _OTHER_NODES = 1.4  # A model's time over that of its weighted layers.
 _LOADING_BYTES_A_SECOND = 250e6
 _CALIBRATION_SHARE, _SENSITIVITY_SHARE = 0.17, 0.45  # Of that time: better ranges, or truer blame.
@@ -38,6 +39,9 @@ class Effort:
 
     def calibrating_samples(self, available: int) -> int:
         return min(available, max(int(_CALIBRATION_SHARE * self._seconds / self._forward), _FEWEST_CALIBRATING))
+
+    def is_slow(self, samples: int) -> bool:
+        return samples * self._forward > _SLOW_PASS_SECONDS
 
     def probing_samples(self, units: int) -> int:
         """An average trial runs half the model, and about half the layers get a second one."""

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import onnx_ir as ir
 
 from onnxhone import progress
 from onnxhone.measure.latency import paired_latency
+from onnxhone.measure.load import Load
 from onnxhone.measure.reference import Reference
 from onnxhone.measure.roles import Role
 from onnxhone.measure.score import Score
@@ -25,7 +26,7 @@ from onnxhone.targets.ort import OnnxRuntime, RuntimeFailure
 from onnxhone.targets.runtimes import Runtime
 from onnxhone.targets.target import Target
 
-Load = Callable[[Runtime | OnnxRuntime, Forms], AbstractContextManager[Run]]
+Start = Callable[[Runtime | OnnxRuntime, Forms, int], AbstractContextManager[Run]]
 
 _ROUNDS = 5  # Trials after one holds. More would close in on the limit, for a pass over the samples each.
 _AIM, _CLOSE_ENOUGH = 0.88, 0.7  # Of the allowed loss. Aiming higher gains speed, and overshoots more often.
@@ -34,6 +35,7 @@ _HOPE = 0.1  # Of the allowed error: what an unmeasured form is taken to cost at
 _REMEASURINGS = 5  # How often a choice may send for measurements before it must do with estimates.
 _WORTH_SWITCHING = 1.03  # A finalist that wins by less may only have been lucky.
 _FAR_SAFER = 3  # A finalist with this many times less error is worth what the timing cannot show.
+_FAR_OFF, _FEWEST_TO_GIVE_UP = 3, 16  # Times the allowed loss, on at least so many samples.
 _PADDING_LEEWAY = 1.5  # The padded batches are few, so their error is noisy.
 
 
@@ -46,6 +48,7 @@ class Evidence:
     statistics: Statistics
     ort: OnnxRuntime
     padded: Reference | None = None
+    load: Load = field(default_factory=Load)
 
     @cached_property
     def fitted_roles(self) -> list[Role]:
@@ -87,10 +90,10 @@ class Search:
         allowed_loss: float,
         allowed_error: float = math.inf,
         *,
-        load: Load | None = None,
+        start: Start | None = None,
     ) -> None:
-        """`load` gets a plan ready to run as it will be shipped, if that is not as the one graph that `apply` gives."""
-        self._load: Load = load or (lambda runtime, forms: runtime.load(apply(model, forms)))
+        """`start` loads a plan as it will be shipped, if that is not as the one graph that `apply` gives."""
+        self._start: Start = start or (lambda runtime, forms, threads: runtime.load(apply(model, forms), threads))
         self.model, self.layers, self.apply, self.evidence, self.effort = model, layers, apply, evidence, effort
         self.allowed_loss, self.allowed_error = allowed_loss, allowed_error
         self._tried: dict[tuple[Form, ...], _Trial] = {}
@@ -103,11 +106,27 @@ class Search:
             self._tried[key] = self._run(choice)
         return self._tried[key]
 
+    def _score(self, run: Run) -> Score:
+        """Where samples are slow, a plan that is far off on the first few is spared the rest."""
+        reference, roles, title = (
+            self.evidence.reference,
+            self.evidence.fitted_roles,
+            f"Trying plan {len(self._tried) + 1}",
+        )
+        count = len(reference.samples)
+        if not self.effort.is_slow(count) or count < 2 * _FEWEST_TO_GIVE_UP:
+            return reference.score(run, roles, title)
+        few = max(count // 4, _FEWEST_TO_GIVE_UP)
+        first = reference.only(range(few)).score(run, roles, title)
+        if first.worst and min(first.expected_loss / _FAR_OFF, 1 - first.worst.high) > self.allowed_loss:
+            return first
+        return Score(roles, [*first.rows, *reference.only(range(few, count)).score(run, roles, title).rows])
+
     def _run(self, choice: Choice) -> _Trial:
         evidence = self.evidence
         try:
-            with self._load(evidence.ort, forms_of(choice)) as run:
-                score = evidence.reference.score(run, evidence.fitted_roles, f"Trying plan {len(self._tried) + 1}")
+            with self._start(evidence.ort, forms_of(choice), 1) as run:
+                score = self._score(run)
                 padded = evidence.padded.score(run, evidence.fitted_roles) if evidence.padded else Score([], [])
         except RuntimeFailure:
             return _Trial(1, 1, None)
@@ -118,7 +137,8 @@ class Search:
     def sensitivity(self) -> Sensitivity:
         """Measured on the samples that the first plan harmed most for their size, since those tell the layers apart."""
         forms, first = next(iter(self._tried.items()))
-        sizes = [sum(array.size for array in sample.read().values()) for sample in self.evidence.reference.samples]
+        samples = self.evidence.reference.samples[: len(first.score.rows) if first.score else None]
+        sizes = [sum(array.size for array in sample.read().values()) for sample in samples]
         order = first.score.worst_samples([max(size, 1) for size in sizes]) if first.score else range(len(sizes))
         count = self.effort.probing_samples(min(sum(form.noise > 0 for form in forms), 2 * len(self.layers) + 8))
         return Sensitivity(
@@ -230,11 +250,12 @@ class Search:
 
     def _speedups(self, choices: Sequence[Choice], target: Target) -> list[float]:
         """Relative to one of them. A plan that the runtime cannot run gets 0, and loses to any that it can."""
-        feed, runs = self.evidence.reference.samples[0].read(), {}
+        load = self.evidence.load
+        feed, runs = load.feed(self.evidence.reference.samples), {}
         with ExitStack() as loaded:
             for index, choice in enumerate(progress.track(choices, "Timing the finalists")):
                 with suppress(RuntimeFailure):
-                    run = loaded.enter_context(self._load(target.runtime, forms_of(choice)))
+                    run = loaded.enter_context(self._start(target.runtime, forms_of(choice), load.threads))
                     run(feed)
                     runs[index] = run
             try:

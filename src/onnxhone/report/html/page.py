@@ -8,12 +8,12 @@ from pathlib import PureWindowsPath
 from onnxhone import __version__
 from onnxhone.measure.tally import Agreement
 from onnxhone.pipeline.results import BuildResult, Measurement, SampleResult, VariantResult, Verdict
-from onnxhone.report.figures import byte_size, percent, times
+from onnxhone.report.figures import byte_size, duration, percent, times
 from onnxhone.report.generation import generation_figures
 from onnxhone.report.html.layers import layer_view
 from onnxhone.report.html.markup import Content, Markup, aside, table, tag
 from onnxhone.report.html.tradeoffs import lowest_agreement, tradeoffs
-from onnxhone.report.terminal import NOISY, oldest_runtime_text, unseen_lines, why_nothing
+from onnxhone.report.terminal import NOISY, load_text, oldest_runtime_text, unseen_lines, why_nothing
 from onnxhone.samples.pool import some
 
 # The browser then runs no script and fetches nothing, whatever the page holds.
@@ -76,14 +76,15 @@ def _variants(result: BuildResult) -> Markup:
             tag("a", variant.variant, href=f"#{variant.variant}"),
             _badge(variant.verdict),
             [byte_size(variant.size_bytes), tag("small", f"{variant.size:.0%}")],
-            _speedup(variant.speedup),
+            [_speedup(variant.speedup), tag("small", duration(variant.milliseconds)) if variant.speedup else None],
             _agreement(lowest_agreement(variant)),
             _remarks(variant),
         )
         for variant in result.variants
     ]
     numeric = ("Size", "Speed-up", "Agreement")
-    return tag("section", tag("h2", "Variants"), table(("Variant", "Verdict", *numeric, "Remarks"), rows, numeric))
+    listing = table(("Variant", "Verdict", *numeric, "Remarks"), rows, numeric)
+    return tag("section", tag("h2", "Variants"), listing, aside(load_text(result.load)) if result.load else None)
 
 
 def _gallery(pictures: Iterable[tuple[bytes, str, str]], kind: str = "gallery") -> Markup:

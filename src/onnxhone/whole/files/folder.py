@@ -37,8 +37,12 @@ _WHOLES = (
     ({DECODER}, _DECODING),
     ({TEXT, VISION}, ()),
 )
-_COMPANIONS = re.compile(r".*\.(json|txt|model|jinja|spm|codes|tiktoken|md|py|ya?ml)|LICEN[SC]E.*|NOTICE")
-_NOT_COMPANIONS = re.compile(r".*\.(report|plan|index)\.json|onnxhone\.json|ort_config\.json")
+# By name, since a model's folder may also hold what must not be shipped.
+_COMPANIONS = re.compile(
+    r".*(config|cfg|token|vocab|merges|normalizer|template|modules|label|classes|dict|emoji).*\.(json|txt|ya?ml)"
+    r"|.*\.(model|jinja|spm|codes|tiktoken|py)|(README|LICEN[SC]E|NOTICE).*"
+)
+_NOT_COMPANIONS = re.compile(r".*\.(report|plan)\.json|ort_config\.json")
 _TEMPLATES = "additional_chat_templates"
 _ONE_FILE = "pass one of the .onnx files, with samples of its inputs"
 
@@ -133,6 +137,7 @@ class Folder:
         ]
 
     def announce(self) -> None:
-        others = [name for name in self.names if re.fullmatch(r"(onnx/)?[^/]*\.onnx", name)]
-        if left_out := [name for name in others if name not in self.graphs.values()]:
+        taken = {*self.graphs.values(), *self.companions, MANIFEST, PLAN}
+        others = (name for name in self.names if re.fullmatch(r"(onnx/)?[^/]*\.(onnx|json|txt)", name))
+        if left_out := [name for name in others if name not in taken]:
             progress.say(f"taking {', '.join(self.graphs.values())} as the model, and leaving out {some(left_out)}")

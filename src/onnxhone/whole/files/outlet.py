@@ -45,6 +45,8 @@ def _contents(folder: Path) -> dict[str, str]:
 
 
 def _refuse_folder(output: Path, source: hub.Location) -> None:
+    if output.suffix.lower() == ".onnx":
+        raise OnnxhoneError(f"the model is a folder, and {output} names a file", "name a folder, or pass an .onnx file")
     with writing(output):
         if not hub.is_on_hub(source) and Path(source).resolve().is_relative_to(output.resolve()):
             raise OnnxhoneError(f"{output} holds the model itself", "give another output")
@@ -52,6 +54,16 @@ def _refuse_folder(output: Path, source: hub.Location) -> None:
             raise OnnxhoneError(
                 f"{output} exists, and is not a folder that onnxhone wrote", "give another output, or delete that one"
             )
+
+
+def _refuse_companion(path: Path, top: Path) -> None:
+    """A link in a stranger's folder could have any file of this machine shipped."""
+    if not any(path.resolve().is_relative_to(home) for home in (top.resolve(), *hub.blob_folders(path))):
+        raise OnnxhoneError(f"{path} is a link that leads out of the model's folder", "put the file itself there")
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise OnnxhoneError(f"cannot read {path}: {error.strerror}", "repair it or remove it") from None
 
 
 def _named_files(options: Options) -> set[Path]:
@@ -97,11 +109,8 @@ class FolderOutlet(Outlet):
         super().__init__(source)
         self._location, self._folder, self.stem = source, folder, hub.folder_name(source)
         self._files = {name: hub.local_path(folder.file(name)) for name in folder.companions}
-        for path in self._files.values():
-            try:
-                path.open("rb").close()
-            except OSError as error:
-                raise OnnxhoneError(f"cannot read {path}: {error.strerror}", "repair it or remove it") from None
+        for name, path in self._files.items():
+            _refuse_companion(path, path.parents[name.count("/")])
 
     def path_in(self, folder: Path, variant: Variant) -> Path:
         return folder / variant.name

@@ -17,7 +17,7 @@ from onnxhone.measure.parallel import in_parallel
 from onnxhone.measure.reference import Reference
 from onnxhone.model.tensors import Array
 from onnxhone.pipeline.held_out import HeldOutCheck
-from onnxhone.pipeline.results import Measurement, Pace, TextPair, Texts
+from onnxhone.pipeline.results import Measurement, Pace, TextPair, Texts, Timed
 from onnxhone.samples.feeds import Feed, Outputs, Reserve, Run, Sample
 from onnxhone.samples.generated import generate
 from onnxhone.samples.inputs import inputs_of
@@ -25,12 +25,13 @@ from onnxhone.samples.resized import enlarged, longest_axis, padded_batch
 from onnxhone.targets.child import TimedOutputs
 from onnxhone.whole.assembly import AssemblyJudge, Graphs
 from onnxhone.whole.generation.loop import Loop
+from onnxhone.whole.generation.paths import key_of
 from onnxhone.whole.generation.readings import WRITTEN, words_kept
-from onnxhone.whole.generation.subject import PATH, Generation, all_in, key_of
+from onnxhone.whole.generation.subject import PATH, Generation, all_in
 from onnxhone.whole.verdict import SPLIT
 
 _VARIATIONS, _PADDED_TRIALS, _WORST_TEXTS = 4, 4, 3
-_FEWEST_HELD_OUT = 32
+_FIRST_LOOK = 32
 _PADDING = 3  # Tokens, at least.
 _GENERATED_SIZES = (8, 224, 384)
 
@@ -70,14 +71,11 @@ class GenerationJudge(AssemblyJudge):
         if options.labels is not None and options.check:
             if not dataset.held_out:
                 raise OnnxhoneError("there are no held-out samples for --labels", "give --data or --test-data")
-            self._labelled = list(
-                map(subject.continued, labelled_samples(subject.prompts, options, self.most_held_out))
-            )
+            self._labelled = subject.continued(labelled_samples(subject.prompts, options, self.most_held_out))
             self._truths = Transcripts(options, self._labelled)
-        elif len(dataset.held_out) > _FEWEST_HELD_OUT and not subject.run.failure:
-            first = max(self.most_held_out, _FEWEST_HELD_OUT)  # The others wait for a second look.
-            reserve = Reserve([sample] for sample in chain(dataset.held_out[first:], all_in(dataset.reserve)))
-            self.dataset = replace(dataset, held_out=dataset.held_out[:first], reserve=reserve)
+        elif len(dataset.held_out) > _FIRST_LOOK:  # Each holds many answers, so these often settle the verdict.
+            reserve = Reserve([sample] for sample in chain(dataset.held_out[_FIRST_LOOK:], all_in(dataset.reserve)))
+            self.dataset = replace(dataset, held_out=dataset.held_out[:_FIRST_LOOK], reserve=reserve)
 
     def _labels(self) -> None:
         """They are transcripts, for the texts that it writes."""
@@ -89,7 +87,7 @@ class GenerationJudge(AssemblyJudge):
             try:
                 feeds = [generate(front, size, seed) for seed in range(2)]
                 return subject.record(
-                    [subject.continued(Sample("generated", partial(dict, feed))) for feed in feeds], {}
+                    subject.continued([Sample("generated", partial(dict, feed)) for feed in feeds]), {}
                 )
             except OnnxhoneError:
                 continue
@@ -115,7 +113,7 @@ class GenerationJudge(AssemblyJudge):
         extra = subject.prompter.longest - length
         prompt = enlarged(front, encoded, extra) if encoded else {ids: np.resize(start, (1, length + extra))}
         try:
-            return subject.continued(Sample(sample.label, partial(dict, prompt))).read()
+            return subject.continued([Sample(sample.label, partial(dict, prompt))])[0].read()
         except OnnxhoneError:
             return None
 
@@ -168,15 +166,19 @@ class GenerationJudge(AssemblyJudge):
         return list(progress.track(in_parallel(pair, samples), "Reading the texts", len(samples)))
 
     def held_out_check(self, loaded: Graphs, blank: Measurement, exact: bool, is_half: bool) -> Measurement:
-        free, written = self.subject.wired(loaded, runs_free=True), dict[bytes, Array]()
+        """The first samples show how it runs free. For the rest, that would only take time."""
+        free, bound = self.subject.wired(loaded, runs_free=True), self.subject.wired(loaded)
+        assert self.held_out is not None
+        shown, written = {key_of(sample.read()) for sample in self.held_out.samples}, dict[bytes, Array]()
 
         def run(feed: Feed) -> Outputs:
-            outputs = free(feed)
-            written[key_of(feed)] = outputs[WRITTEN]
+            if (key := key_of(feed)) not in shown and self._truths is None:
+                return bound(feed)
+            written[key] = (outputs := free(feed))[WRITTEN]
             return outputs
 
         found = HeldOutCheck(run, self, exact).measurement(blank, is_half)
-        pairs = self._texts(self.dataset.held_out[: len(written)], run, written)
+        pairs = self._texts(self.held_out.samples, run, written)
         words = [words_kept(pair.original, pair.variant) for pair in pairs]
         differing = [
             (kept - total, pair)
@@ -196,7 +198,16 @@ class GenerationJudge(AssemblyJudge):
             found = replace(found, verdict="fail", reason=failure)
         return replace(found, labelled=labelled)
 
-    def timed(self, found: Measurement, loaded: Sequence[Graphs], feed: Feed) -> Measurement:
+    @property
+    def timed(self) -> Timed | None:
+        """By what a user would know it: the prompt, and the tokens written."""
+        if (timed := super().timed) is None or self.timing_feed is None:
+            return None
+        encoded, start, path, _ = self.subject.taken_apart(self.timing_feed)
+        prompt = {name: array.shape for name, array in (encoded or {"prompt": start}).items()}
+        return replace(timed, shapes=prompt | {"new tokens": path.shape})
+
+    def with_times(self, found: Measurement, loaded: Sequence[Graphs], feed: Feed) -> Measurement:
         watches = [_Stopwatch(self.subject, each) for each in loaded]
         latency = paired_latency(watches, feed)[-1]
         found = replace(found, pace=watches[-1].pace, original_pace=watches[0].pace if watches[1:] else None)

@@ -1,7 +1,6 @@
 """The decoding loop, over any runtime: an encoder if there is one, a first step, and later ones on a cache."""
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +11,10 @@ from onnxhone.pipeline.outputs.outlet import ONLY_GRAPH
 from onnxhone.samples.decoding import cache_slot
 from onnxhone.samples.feeds import Feed
 from onnxhone.samples.inputs import Input
+from onnxhone.targets.ort import RuntimeFailure
 from onnxhone.whole.assembly import Graph, Graphs
 from onnxhone.whole.files.folder import DECODER, ENCODER, MERGED, STEPS
+from onnxhone.whole.generation.readings import likeliest
 from onnxhone.whole.generation.rules import Rules
 
 LOGITS = "logits"
@@ -23,7 +24,7 @@ _MADE_HERE = ("ids", "mask", "types", "positions", "cache_positions", "past", "c
 
 
 def first_of(by_role: Mapping[str, object]) -> str:
-    return next(role for role in (MERGED, DECODER, ONLY_GRAPH) if role in by_role)
+    return next(role for role in (DECODER, MERGED, ONLY_GRAPH) if role in by_role)
 
 
 def refuse_unknown(name: str, decoder: Graph, encoder: Graph | None) -> None:
@@ -69,13 +70,19 @@ class State(NamedTuple):
     tokens: Array  # [rows, length], padded on the left.
     mask: Array
     cache: Feed
-    logits: Array  # For the last row's next token.
+    logits: Array  # For each row's next token.
+
+
+class Text(NamedTuple):
+    tokens: list[int]
+    steps: list[tuple[Array, Array]]  # The likeliest tokens, where each was picked.
 
 
 class Loop:
     def __init__(self, loaded: Graphs, rules: Rules) -> None:
+        """Of a decoder that is there both merged and split, it runs the split one."""
         self._encoder, self._first, self._rules = loaded.get(ENCODER), loaded[first_of(loaded)], rules
-        self._later = loaded.get(MERGED) or loaded.get(STEPS) or self._first
+        self._later = loaded.get(STEPS) or loaded.get(MERGED) or self._first
         self._slots = {cache_slot(name) or "" for name, spec in self._later.inputs.items() if spec.role == "past"}
 
     def encode(self, prompt: Feed) -> Feed:
@@ -88,8 +95,8 @@ class Loop:
         # What is cached of the encoder never changes, and a merged decoder gives placeholders for it.
         kept = {slot: array for slot, array in cache.items() if ENCODER in slot or slot not in present}
         if missing := self._slots - present.keys() - kept.keys():
-            raise OnnxhoneError(f"the decoder takes a past{min(missing)}, but gives none", "export it with its cache")
-        return State(context, tokens, mask, present | kept, outputs[LOGITS][-1, -1])
+            raise RuntimeFailure(f"the decoder takes a past{min(missing)}, but gives no present one")
+        return State(context, tokens, mask, present | kept, outputs[LOGITS][:, -1].copy())
 
     def begin(self, context: Feed, tokens: Array, mask: Array | None = None) -> State:
         return self._step(self._first, context, tokens, np.ones_like(tokens) if mask is None else mask, {})
@@ -102,20 +109,24 @@ class Loop:
     def opening(self, context: Feed) -> Array:
         tokens: list[int] = []
         for allowed in self._rules.opening:
-            scores = self.begin(context, np.array([tokens])).logits[allowed] if len(allowed) > 1 else np.zeros(1)
+            scores = self.begin(context, np.array([tokens])).logits[0, allowed] if len(allowed) > 1 else np.zeros(1)
             tokens.append(allowed[int(scores.argmax())])
         return np.array([tokens])
 
-    def pick(self, state: State, written: int) -> int:
-        return self._rules.pick(state.logits, state.tokens[-1].tolist(), written)
+    def pick(self, state: State, written: int, row: int = 0) -> int:
+        return self._rules.pick(state.logits[row], state.tokens[row][state.mask[row] != 0].tolist(), written)
 
-    def write(self, state: State, written: int = 0) -> Iterator[tuple[State, int]]:
-        """Each token that the model goes on to write, with the state in which it was picked."""
-        for count in itertools.count(written):
-            yield state, (token := self.pick(state, count))
-            if self._rules.is_over([*state.tokens[-1, state.tokens.shape[1] - count :].tolist(), token]):
-                return
-            state = self.advance(state, np.array([token]))
+    def write(self, state: State, written: Sequence[int] = ()) -> list[Text]:
+        """For each row, going on from what has been `written` so far."""
+        texts = [Text(list(written), []) for _ in state.tokens]
+        going = dict(enumerate(texts))
+        while True:
+            for row, text in going.items():
+                text.tokens.append(self.pick(state, len(text.tokens), row))
+                text.steps.append(likeliest(state.logits[row]))
+            if not (going := {row: text for row, text in going.items() if not self._rules.is_over(text.tokens)}):
+                return texts
+            state = self.advance(state, np.array([text.tokens[-1] for text in texts]))
 
     def follow(self, state: State, path: Array) -> Iterator[State]:
         """The state before each token of a path that it is made to take."""

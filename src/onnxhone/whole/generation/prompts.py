@@ -38,7 +38,7 @@ class Prompter:
         self, front: ir.Model, has_encoder: bool, location: hub.Location | None, options: Options, rules: Rules
     ) -> None:
         """`front` is the graph that runs first."""
-        self.front, self._has_encoder, self._location, self._options = front, has_encoder, location, options
+        self.front, self.has_encoder, self._location, self._options = front, has_encoder, location, options
         self.longest = min(LONGEST, (rules.room or LONGEST + rules.most) - rules.most * (not has_encoder))
         self._inputs = inputs_of(front)
         self._text_of = lru_cache(_REMEMBERED)(self._decoded)
@@ -50,7 +50,7 @@ class Prompter:
 
     @cached_property
     def _chat(self) -> Processor | None:
-        tokenizer = None if self._has_encoder else self._tokenizer
+        tokenizer = None if self.has_encoder else self._tokenizer
         return tokenizer if tokenizer and tokenizer.facts.get("chat_template") else None
 
     def read(self, calibrating: bool) -> Dataset:
@@ -64,7 +64,7 @@ class Prompter:
 
     def prompt(self, feed: Feed, label: str) -> Prompt:
         """Of a batch, the first row."""
-        if self._has_encoder:
+        if self.has_encoder:
             return Prompt({name: array[:1] for name, array in feed.items()}, None)
         if _TEXT in feed and self._chat is not None:
             tokens = np.array(self._chat.ask("chat", f"put {label} in the chat template", feed[_TEXT][0]))

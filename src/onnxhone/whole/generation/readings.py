@@ -32,6 +32,10 @@ def likeliest(logits: Array) -> tuple[Array, Array]:
     return ids, logits[ids].astype(np.float32)
 
 
+def run_outputs(steps: Sequence[tuple[Array, Array]], written: Sequence[int]) -> list[Array]:
+    return [*(np.stack(column)[None] for column in zip(*steps, strict=True)), np.array([written])]
+
+
 def likeliest_in_graph(build: Builder, logits: ir.Value, path: ir.Value) -> dict[str, ir.Value]:
     """A run's outputs, from the logits of all positions. Its own text is taken to be the path."""
     last = np.array([np.iinfo(np.int64).max])

@@ -1,34 +1,40 @@
 """A model that writes text, as a job's subject. A sample is a prompt with the path that the original takes from it."""
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import islice
 from statistics import mean
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxhone.errors import OnnxhoneError
 from onnxhone.measure.parallel import in_parallel
-from onnxhone.measure.reference import Reference, keep
+from onnxhone.measure.reference import Reference
 from onnxhone.measure.roles import Role
 from onnxhone.model.builder import Builder
 from onnxhone.model.graph import weight_bytes
 from onnxhone.model.tensors import Array
-from onnxhone.options import Options
-from onnxhone.precision.weights.once import Once
 from onnxhone.samples.audio import expects_audio
 from onnxhone.samples.feeder import Feeder
 from onnxhone.samples.feeds import Dataset, Feed, Outputs, Reserve, Run, Sample
 from onnxhone.samples.inputs import Input, inputs_of
 from onnxhone.samples.processors import MODEL_CONFIG
-from onnxhone.targets.ort import OnnxRuntime, RuntimeFailure
 from onnxhone.whole.assembly import Assembly, Graphs
-from onnxhone.whole.files.folder import ENCODER, STEPS, Folder
+from onnxhone.whole.files.folder import ENCODER, STEPS
 from onnxhone.whole.generation.loop import FROM_ENCODER, LOGITS, Loop, first_of, refuse_unknown, step_feed
-from onnxhone.whole.generation.prompts import Prompt, Prompter
-from onnxhone.whole.generation.readings import IDS, SCORES, WRITTEN, Tokens, Words, likeliest, likeliest_in_graph
+from onnxhone.whole.generation.paths import AT_ONCE, Paths
+from onnxhone.whole.generation.prompts import Prompter
+from onnxhone.whole.generation.readings import (
+    IDS,
+    SCORES,
+    WRITTEN,
+    Tokens,
+    Words,
+    likeliest,
+    likeliest_in_graph,
+    run_outputs,
+)
 from onnxhone.whole.generation.rules import GENERATION_CONFIG, Rules
 from onnxhone.whole.graphs import inner_name
 
@@ -39,13 +45,6 @@ _WORK_A_WEIGHT_BYTE = 2  # At each step.
 _RUNS_A_SAMPLE = 2  # The original's, and the variant's.
 
 
-def key_of(feed: Feed) -> bytes:
-    digest = hashlib.sha256()
-    for name in sorted(feed):
-        digest.update(f"{name}{feed[name].shape}".encode() + feed[name].tobytes())
-    return digest.digest()
-
-
 def all_in(reserve: Reserve) -> Iterator[Sample]:
     taken = 0
     while fresh := reserve.first(taken + 1)[taken:]:
@@ -53,16 +52,7 @@ def all_in(reserve: Reserve) -> Iterator[Sample]:
         yield from fresh
 
 
-def _outputs(steps: Sequence[tuple[Array, Array]], written: Sequence[int]) -> list[Array]:
-    return [*(np.stack(column)[None] for column in zip(*steps, strict=True)), np.array([written])]
-
-
 class Generation(Assembly):
-    def __init__(self, folder: Folder, options: Options, ort: OnnxRuntime, calibrating: bool = True) -> None:
-        self._paths = Once()
-        self._answers: dict[bytes, list[ir.TensorProtocol]] = {}  # The original's, from when it wrote each path.
-        super().__init__(folder, options, ort, calibrating)
-
     @cached_property
     def rules(self) -> Rules:
         model, generation = map(self.folder.settings, (MODEL_CONFIG, GENERATION_CONFIG))
@@ -86,10 +76,9 @@ class Generation(Assembly):
     def is_speech(self) -> bool:
         return expects_audio(Feeder(self.prompter.front, {}, {}, {}), self.options.preprocess)
 
-    def join(self, parts: Mapping[str, ir.Model]) -> ir.Model:
-        for role in self.originals.keys() - {ENCODER}:
-            refuse_unknown(self.folder.graphs[role], self.originals[role], self.originals.get(ENCODER))
-        return super().join(parts)
+    def refuse_unknown(self, loaded: Graphs, names: Mapping[str, str]) -> None:
+        for role in (role for role in loaded if role != ENCODER):
+            refuse_unknown(names[role], loaded[role], loaded.get(ENCODER))
 
     def source_of(self, part: str, name: str) -> str:
         if part == ENCODER or name not in FROM_ENCODER:
@@ -124,12 +113,12 @@ class Generation(Assembly):
         context, steps, written = loop.encode(encoded), [], path[-1].tolist()
         on_path = runs_free and len(path) == 1
         if on_path and self.rules.opening and not np.array_equal(own := loop.opening(context), start):
-            on_path, written = False, [token for _, token in loop.write(loop.begin(context, own))]
+            on_path, written = False, loop.write(loop.begin(context, own))[0].tokens
         for at, state in enumerate(loop.follow(loop.begin(context, start, mask), path)):
-            steps.append(likeliest(state.logits))
+            steps.append(likeliest(state.logits[-1]))
             if on_path and loop.pick(state, at) != written[at]:
-                on_path, written = False, [*written[:at], *(token for _, token in loop.write(state, at))]
-        return _outputs(steps, written)
+                on_path, written = False, loop.write(state, written[:at])[0].tokens
+        return run_outputs(steps, written)
 
     def wired(self, loaded: Graphs, runs_free: bool = False) -> Run:
         return partial(self._followed, Loop(loaded, self.rules), runs_free or self.is_speech)
@@ -140,48 +129,31 @@ class Generation(Assembly):
             return encoded
         loop, inputs = Loop(self.originals, self.rules), inputs_of(self.parts[part].model)
         context, tokens = loop.encode(encoded), np.column_stack([start, path[:, :-1]])
-        if part != STEPS:
-            return {
-                name: array
-                for name, array in (context | step_feed(inputs, tokens, np.ones_like(tokens), {})).items()
-                if name in inputs
-            }
-        state = loop.begin(context, tokens)
-        step = step_feed(inputs, path[:, -1:], np.ones((1, tokens.shape[1] + 1), np.int64), state.cache)
-        return {name: array for name, array in (context | step).items() if name in inputs}
+        if part == STEPS:
+            longer = np.ones((1, tokens.size + 1), np.int64)
+            own = step_feed(inputs, path[:, -1:], longer, loop.begin(context, tokens).cache)
+        else:
+            own = step_feed(inputs, tokens, np.ones_like(tokens), {})
+        return own | {name: array for name, array in context.items() if name in inputs}
 
-    def _write(self, prompt: Prompt) -> tuple[Array, Array]:
-        loop = Loop(self.originals, self.rules)
-        try:
-            context = loop.encode(prompt.encoded)
-            start = loop.opening(context) if prompt.tokens is None else prompt.tokens
-            steps, path = zip(
-                *((likeliest(state.logits), token) for state, token in loop.write(loop.begin(context, start))),
-                strict=True,
-            )
-        except RuntimeFailure as failure:
-            cause = f"the original does not take the samples. {failure.cause}"
-            raise OnnxhoneError(cause, "check that it is a model that writes text, with dynamic lengths") from None
-        self._answers[key_of(self.feed(prompt.encoded, start, np.array([path])))] = keep(_outputs(steps, path))
-        return start, np.array([path])
+    @cached_property
+    def _paths(self) -> Paths:
+        in_batches = self.takes_padding and ENCODER not in self.parts
+        return Paths(Loop(self.originals, self.rules), self.prompter, self.feed, in_batches)
 
-    def continued(self, sample: Sample) -> Sample:
-        """From a prompt's sample. The original writes its path when that is first needed."""
-
-        def read() -> Feed:
-            prompt = self.prompter.prompt(sample.read(), sample.label)
-            return self.feed(prompt.encoded, *self._paths(sample.read, lambda: self._write(prompt)))
-
-        return replace(sample, read=read)
+    def continued(self, samples: Sequence[Sample]) -> list[Sample]:
+        """From the samples of prompts."""
+        return [replace(sample, read=read) for sample, read in zip(samples, self._paths.readers(samples), strict=True)]
 
     def as_original(self, feed: Feed) -> Outputs:
-        known = self._answers.get(key_of(feed))
-        return super().as_original(feed) if known is None else [tensor.numpy() for tensor in known]
+        return self._paths.answers(feed) or super().as_original(feed)
 
     def _dataset(self, calibrating: bool) -> Dataset:
         self.prompts = prompts = self.prompter.read(calibrating)
-        calibration, held_out = (list(map(self.continued, each)) for each in (prompts.calibration, prompts.held_out))
-        reserve = Reserve([self.continued(sample)] for sample in all_in(prompts.reserve))
+        rest = all_in(prompts.reserve)
+        batches = iter(lambda: list(islice(rest, AT_ONCE)), [])
+        reserve = Reserve([sample] for batch in batches for sample in self.continued(batch))
+        calibration, held_out = self.continued(prompts.calibration), self.continued(prompts.held_out)
         return Dataset(calibration, held_out, description=prompts.description, reserve=reserve)
 
     @cached_property
