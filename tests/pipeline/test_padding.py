@@ -1,5 +1,6 @@
 import attending
 import numpy as np
+import onnx
 import pytest
 from networks import operators
 
@@ -51,3 +52,10 @@ def test_a_plan_replays_for_a_target_with_other_rewrites(tmp_path):
         model, tmp_path / "b.onnx", to="fp16", plan=first.plan_path, target="portable", check=False
     )
     assert again.size < 0.6 and len(again.plan.layers) < len(first.plan.layers)
+
+
+def test_an_original_is_kept_when_its_variant_skips_padding_in_its_place(tmp_path):
+    onnx.save(attending.tagger(), path := tmp_path / "model.onnx")
+    before = path.read_bytes()
+    assert onnxhone.convert(path, path, to="slim", skip_padding=True).verdict == "pass"
+    assert (tmp_path / "replaced/1/model.onnx").read_bytes() == before != path.read_bytes()

@@ -141,7 +141,7 @@ class Job:
             result = replace(result, path=output if result.ok else output.parent / REJECTED / output.name)
             if is_being_read(result.path):
                 self.subject.run.unload()  # It maps the file, which Windows then refuses to replace.
-            lossless = candidate.exact and result.verdict == "pass" and not self.options.input_shapes
+            lossless = candidate.exact and result.verdict == "pass" and self._is_general
             result = replace(result, plan_path=self.outlet.publish(drafts, result, shelf, lossless, self.options))
         notes = notes_on(result, candidate.quantized, stale=None if result.ok or not output.exists() else output)
         notes += self._notes()
@@ -150,6 +150,11 @@ class Job:
         if candidate.instead:
             notes.insert(0, f"{variant.name} would be larger than the original, so this is {candidate.instead}")
         return replace(result, notes=notes, accepting_flags=self._accepting_flags(result))
+
+    @property
+    def _is_general(self) -> bool:
+        """Whether the simplified model can stand in for the original everywhere."""
+        return not self.options.input_shapes and not self.maker.is_tailored
 
     def _notes(self) -> list[str]:
         """What holds for all the variants."""

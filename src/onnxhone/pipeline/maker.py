@@ -36,6 +36,7 @@ from onnxhone.targets.loading import load_fault
 from onnxhone.targets.target import Feature, Lowering, Target, combined
 
 _SMALL_CONSTANT = 1024  # Bytes: enough for the arithmetic on shapes.
+_PACKING_BYTES = 64 * 1024  # For the nodes that --skip-padding asks for.
 _IO_TYPES = {"fp16": ir.DataType.FLOAT16, "fp32": ir.DataType.FLOAT}
 _REWRITES = {Lowering.SKIP_PADDING: PADDING, Lowering.FUSE_ROTARY: "fuse_rotary_embedding"}
 
@@ -110,6 +111,11 @@ class Maker:
         return simplify_checked(
             subject.model, feeds, opset=self._at_opset, sample_shapes=shapes, ort=subject.ort, **how
         )
+
+    @property
+    def is_tailored(self) -> bool:
+        """Whether the simplified model has rewrites that only some targets, or some callers, take."""
+        return not self.slim[1].rewrites.keys().isdisjoint(self._simplifying["also"])
 
     @cached_property
     def notes(self) -> list[str]:
@@ -201,7 +207,8 @@ class Maker:
         if draft.size > self.subject.size_bytes and not variant.widens:
             fitting.strip(model, self.subject.as_loaded, self.target)
             self.save(model, wishes, draft)
-        return draft.size - draft.layout_bytes <= self.subject.size_bytes or variant.widens
+        allowed = self.subject.size_bytes + _PACKING_BYTES * self.options.skip_padding
+        return draft.size - draft.layout_bytes <= allowed or variant.widens
 
     def save(self, model: ir.Model, wishes: Wishes, draft: Draft) -> None:
         sparse = was_sparse(self.subject.as_loaded) and self.target.has(Feature.RUNTIME_OPERATORS)

@@ -127,6 +127,10 @@ class WholeJob(Job):
                 return candidate
         return candidate
 
+    @property
+    def _is_general(self) -> bool:
+        return not any(maker.is_tailored for maker in self._parts.values())
+
     def _notes(self) -> list[str]:
         """They are about padding, which only a graph that reads whole texts can skip."""
         return [note for name, maker in self._parts.items() if name in (ENCODER, TEXT) for note in maker.notes]
