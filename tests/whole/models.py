@@ -261,9 +261,11 @@ def edit(path, change):
     onnx.save(model, path)
 
 
-def scale_weight(path, name, factor):
+def scale_weight(path, name, factor, offset=0):
     def change(model):
         tensor = next(each for each in model.graph.initializer if each.name == name)
-        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor) * np.float32(factor), name))
+        tensor.CopyFrom(
+            numpy_helper.from_array(numpy_helper.to_array(tensor) * np.float32(factor) + np.float32(offset), name)
+        )
 
     edit(path, change)

@@ -62,6 +62,21 @@ def test_a_plan_replays_to_the_same_files(tmp_path, prompts, variant):
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
 
 
+def test_a_table_that_is_rescaled_first_is_still_rounded_once(tmp_path, prompts):
+    source = models.translator(tmp_path / "tiny", files=["decoder_model_merged"])
+    for file in source.glob("*.onnx"):
+        models.scale_weight(file, "table", 1, offset=np.resize([4, -4], models.WIDTH))
+    result = onnxhone.convert(source, tmp_path / "out", "int8-dynamic", prompts, search=False, check=False)
+    assert any(key.startswith("replaced") for key in result.plan.layers)  # The names that rescaling gives.
+    tables = {
+        each
+        for file in result.path.glob("*.onnx")
+        for each in codes(file)
+        if len(each) == len(models.WORDS) * models.WIDTH
+    }
+    assert len(tables) == 1
+
+
 def test_an_excluded_layer_stays_wide_in_every_step(tmp_path, prompts):
     source = models.translator(tmp_path / "tiny", files=["decoder_model", "decoder_with_past_model"])
     for file in source.glob("decoder*.onnx"):

@@ -45,17 +45,16 @@ def _twins(layers: Mapping[str, Layer], others: Mapping[str, Layer]) -> dict[str
 
 
 class _Borrowed(WeightStore):
-    """The forms that it is asked about include the leader's."""
-
-    def __init__(self, own: IntegerPlanner, leader: IntegerPlanner, twins: Mapping[str, Layer]) -> None:
+    def __init__(self, own: IntegerPlanner, leader: IntegerPlanner, twins: Mapping[str, Layer], forms: Forms) -> None:
+        """`forms` are the leader's."""
         super().__init__(own.model, own.statistics, leader.settings, own.target)
-        self._leader, self._twins = leader.weights, twins
+        self._leader, self._twins, self._forms = leader.weights, twins, forms
 
     def divisors(self, key: str, form: Form) -> Array | None:
         return self._leader.divisors(self._twins[key].key, form)
 
     def rounded(self, key: str, forms: Forms, index: int = 0) -> Rounded:
-        return self._leader.rounded(self._twins[key].key, forms, index)
+        return self._leader.rounded(self._twins[key].key, self._forms, index)
 
 
 class _Follower(IntegerPlanner):
@@ -73,7 +72,6 @@ class _Follower(IntegerPlanner):
         if request.samples:
             self.calibrate()
         self._twins = _twins(self.layers, leader.layers)
-        self._weights = _Borrowed(self, leader, self._twins)
 
     def gathered(self) -> tuple[Statistics, Reference]:
         own, known = Statistics(), self._leader.statistics_as_given
@@ -89,7 +87,7 @@ class _Follower(IntegerPlanner):
     def following(self, forms: Forms) -> ir.Model:
         """A layer without a twin stays as it is."""
         own = {key: forms.get(twin.key, FP32) for key, twin in self._twins.items()}
-        return apply_forms(self.model, {**forms, **own}, self._weights, self.grids)
+        return apply_forms(self.model, own, _Borrowed(self, self._leader, self._twins, forms), self.grids)
 
 
 class _Packing(Candidates):
