@@ -31,7 +31,8 @@ def convert_on(monkeypatch, tmp_path):
         net = Net()
         net.linear(net.op("Relu", net.linear(net.input("x", [8, 64]), 64, 64)), 64, 64, name="y")
         model = net.model(y=[8, 64])
-        return onnxhone.convert(model, tmp_path / "m.onnx", variant, noise(model, 48) if data else None, target="cuda")
+        feeds = noise(model, 48) if data else None
+        return onnxhone.convert(model, tmp_path / "m.onnx", variant, feeds, target="cuda", search=False)
 
     return convert
 

@@ -21,7 +21,7 @@ Need = tuple[str, Version | None]  # A part of a model, and the first release th
 
 _PACKED = f"{RUNTIME_DOMAIN}:MatMulNBits:1"
 # What no registry shows: the kernel refuses other widths when it is made.
-_PACKED_BITS = {4: (1, 17), 8: (1, 22), 2: (1, 23)}
+_PACKED_BITS = {4: (1, 17), 8: (1, 22)}
 _ROTATES_HEADS = (1, 18)  # Before it, RotaryEmbedding may not take an axis of heads.
 # Attributes that old releases know, and yet refuse when all of them are set.
 _LATE_SETTINGS = {"DFT": ("inverse", "onesided"), **dict.fromkeys(RECURRENT, ("layout",))}
@@ -104,11 +104,16 @@ def _pass_types_on(node: ir.Node, traits: dict[str, Version]) -> None:
                 value.type = value.type or source.type
 
 
-def _type_needs(node: ir.Node, traits: dict[str, Version]) -> Iterator[Need]:
+@cache
+def _types(domain: str, op_type: str, opset: int, slot: str) -> dict[str, Version]:
+    traits = _operator(domain, op_type, opset).items()
+    return {trait.removeprefix(f"{slot}="): first for trait, first in traits if trait.startswith(f"{slot}=")}
+
+
+def _type_needs(node: ir.Node, opset: int) -> Iterator[Need]:
     for side, values in (("i", node.inputs), ("o", node.outputs)):
         for slot, value in enumerate(values):
-            key = f"{side}{slot}="
-            types = {trait.removeprefix(key): first for trait, first in traits.items() if trait.startswith(key)}
+            types = _types(node.domain, node.op_type, opset, f"{side}{slot}")
             if value is None or not value.name or not types:
                 continue
             if value.type is None:  # The latest is right whichever it has.
@@ -133,7 +138,7 @@ def _node_needs(node: ir.Node, opset: int) -> Iterator[Need]:
         yield from ((name, _operator("", step, opset).get("kernel")) for step in steps)
     elif not is_op(node, "Constant", "CastLike"):
         yield name, traits.get("kernel")
-        yield from _type_needs(node, traits)
+        yield from _type_needs(node, opset)
     if (node.domain, name) == (RUNTIME_DOMAIN, "RotaryEmbedding") and len(arg(node).shape or ()) != 3:
         yield f"{name} on heads", _ROTATES_HEADS
     if (settings := _LATE_SETTINGS.get(name)) and all(attribute(node, key) for key in settings):
