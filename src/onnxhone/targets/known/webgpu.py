@@ -49,7 +49,7 @@ _WEBGPU = Target(
     packed_bits=frozenset({4}),
     longest_packed_block=_LONGEST_BLOCK,
     lacks=frozenset({Feature.PACKED_BIAS}),
-    # Narrow rows would be looked up on the CPU, and copying them over can overwrite what the GPU has yet to read.
+    # Narrow rows would be looked up on the CPU, and beside those copies the GPU's own lookups can come out wrong.
     lowerings=frozenset({Lowering.WIDEN_TABLES}),
     hardware=Hardware("WebGPU", device=_BROWSER),
     follows_ort=True,
