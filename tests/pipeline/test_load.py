@@ -21,12 +21,18 @@ def test_a_variant_is_judged_at_the_users_batch_size():
     late = """
         shape = Shape(x) rows = Gather(shape, zero) places = Range(zero, rows, one) is_early = Less(places, nine)
         factors = Cast<to=1>(is_early) column = Unsqueeze(factors, axes) y = Mul(x, column)"""
-    other = parse(ROWS, late, "int64 zero = {0}, int64 one = {1}, int64 nine = {9}, int64[1] axes = {1}")
+    constants = "int64 zero = {0}, int64 one = {1}, int64 nine = {9}, int64[1] axes = {1}"
+    other = parse(ROWS, late, constants)
     original = parse(ROWS, "y = Identity(x)")
     assert onnxhone.compare(original, other, data=SAMPLES).ok
     assert onnxhone.compare(original, other, data=SAMPLES, batch_size=9).ok
     result = onnxhone.compare(original, other, data=SAMPLES, batch_size=16)
     assert not result.ok and result.load.shapes == {"x": (16, 8)}
+    assert not onnxhone.compare(original, other, data=SAMPLES[:8], batch_size=32).ok
+    both = ROWS.replace("y)", "y, float[1,8] mean)")
+    mean = " mean = ReduceMean<axes=[0]>(x)"
+    pooling = parse(both, "y = Identity(x)" + mean), parse(both, late + mean, constants)
+    assert not onnxhone.compare(*pooling, data=SAMPLES, batch_size=16).ok
 
 
 def test_the_table_names_the_load(tmp_path, capsys):
@@ -69,6 +75,12 @@ def test_a_budget_gives_the_most_faithful_variant_within_it(tmp_path, share, agr
     assert report["recommended"] == shipped and report["budget"]["size_bytes"] == pytest.approx(
         share * model.ByteSize(), abs=100
     )
+
+
+def test_a_named_variant_fails_over_its_budget(tmp_path):
+    for limit, is_within in (("1GB", True), ("1kB", False)):
+        result = onnxhone.convert(networks.encoder(), tmp_path / "a.onnx", "fp16", check=False, max_size=limit)
+        assert result.ok == is_within == (result.path.parent.name != "rejected")
 
 
 def test_it_is_said_when_nothing_is_quick_enough(tmp_path, capsys):

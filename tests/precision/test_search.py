@@ -6,7 +6,7 @@ import pytest
 from networks import Net, encoder, forms, kernels, noise, relative_error, residual_cnn, sentences
 
 import onnxhone
-from onnxhone.pipeline import job
+from onnxhone.pipeline import maker
 from onnxhone.precision.search.trials import winning_place
 
 
@@ -49,13 +49,13 @@ def test_a_plan_that_does_not_hold_is_rejected_and_can_be_accepted(tmp_path):
 
 @pytest.mark.parametrize(("misled", "verdict"), [(1, "pass"), (2, "fail")])
 def test_a_searched_plan_that_fails_on_held_out_samples_gets_one_safer_search(tmp_path, monkeypatch, misled, verdict):
-    model, quantize, aims = with_one_fragile_layer(), job.quantize, []
+    model, quantize, aims = with_one_fragile_layer(), maker.quantize, []
 
     def too_hopeful(model, request):
         aims.append(request.min_agreement)
         return quantize(model, replace(request, min_agreement=-10) if len(aims) <= misled else request)
 
-    monkeypatch.setattr(job, "quantize", too_hopeful)
+    monkeypatch.setattr(maker, "quantize", too_hopeful)
     result = onnxhone.convert(model, tmp_path / "out.onnx", to="int8-static", data=noise(model))
     assert result.verdict == verdict and aims == pytest.approx([0.99, 1 - 0.01 / 3])
     assert (tmp_path / "rejected").exists() == (verdict == "fail")

@@ -14,6 +14,8 @@ from onnxhone.whole.files.folder import Folder
 
 pytestmark = pytest.mark.usefixtures("brief_timing")
 
+MODULES = json.dumps([{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}])
+
 
 def files_in(folder):
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
@@ -22,7 +24,7 @@ def files_in(folder):
 def touch(folder, names):
     for name in names.split():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text("{}")
+        (folder / name).write_text(MODULES if name == "modules.json" else "{}")
     return folder
 
 
@@ -66,8 +68,9 @@ def test_the_graphs_of_a_folder(tmp_path, names, graphs):
 
 def test_the_output_has_what_loaders_read_and_none_of_the_users_data(source, texts, tmp_path):
     shipped = "modules.json 1_Pooling/config.json 2_Dense/model.safetensors README.md LICENSE"
-    touch(source, f"{shipped} model.safetensors .env train.txt onnx/model_O2.onnx private/notes.txt")
-    data = shutil.copy(texts, source / "labels_and_texts.txt")
+    touch(source, f"{shipped} model.safetensors .env hf_token.txt predictions.json train.py 2024_data/a.csv")
+    touch(source, "onnx/model_O2.onnx private/notes.txt")
+    data = shutil.copy(texts, source / "dict.txt")
     result = onnxhone.build(source, tmp_path / "out", "slim,int8", data, min_agreement=0.9)
     expected = {*shipped.split(), "config.json", "tokenizer.json", "tokenizer_config.json", "onnx/model.onnx"}
     assert [variant.path for variant in result.variants] == [tmp_path / "out/slim", tmp_path / "out/int8"]
@@ -124,6 +127,16 @@ def test_no_folder_is_written_over_but_an_untouched_one_of_our_own(source, texts
     edited = files_in(out)
     onnxhone.convert(source, out, "fp16", texts)
     assert files_in(shelf / "2/variant") == edited and files_in(out) == verified
+
+
+def test_the_working_folder_and_another_models_variant_survive(source, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with pytest.raises(OnnxhoneError, match="the working folder"):
+        onnxhone.convert(source, ".", "slim")
+    for model in (source, shutil.copytree(source, tmp_path / "other")):
+        onnxhone.convert(model, "variant", "fp16", check=False)
+    assert (tmp_path / "here/replaced/1/variant").is_dir()
 
 
 def test_a_write_that_breaks_off_leaves_the_earlier_folder(source, tmp_path, monkeypatch):

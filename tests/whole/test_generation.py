@@ -149,6 +149,32 @@ def test_a_decoder_is_judged_on_its_own_cache(tmp_path, prompts, damage, reason)
     assert (found.measurements[0].texts.identical < 1) == (damage in (_forgetful, _not_a_number))
 
 
+def test_the_judged_token_is_the_one_that_the_rules_leave(tmp_path, prompts):
+    """A penalty divides positive logits and multiplies negative ones, so there an offset matters."""
+    source = models.language_model(tmp_path / "tiny", repetition_penalty=1.3)
+    other = shutil.copytree(source, tmp_path / "other")
+    models.edit(other / "model.onnx", lambda model: _after(model, "logits", "Sub", np.float32([100])))
+    assert not onnxhone.compare(source, other, data=prompts).ok
+    assert onnxhone.convert(source, tmp_path / "out", "int8", prompts, min_agreement=0.95).size < 0.5
+
+
+def test_another_folders_settings_and_left_out_graphs_are_named(tmp_path, prompts):
+    source = models.language_model(tmp_path / "tiny")
+    other = models.language_model(tmp_path / "other", eos_token_id=5)
+    shutil.copy(other / "model.onnx", other / "model_quantized.onnx")
+    (found,) = onnxhone.compare(source, other, data=prompts).comparisons
+    assert found.verdict == "unverified" and "generation_config.json has another eos_token_id" in found.reason
+    assert "not model_quantized.onnx" in found.notes[0]
+
+
+def test_a_decoder_takes_arrays_of_tokens_alone(tmp_path):
+    source = models.language_model(tmp_path / "tiny", chat=True)
+    np.savez(tmp_path / "prompts.npz", input_ids=np.random.default_rng(0).integers(4, 40, (12, 5)))
+    assert (
+        onnxhone.convert(source, tmp_path / "out", "slim", tmp_path / "prompts.npz").measurements[0].texts.samples == 3
+    )
+
+
 def test_a_variant_that_never_ends_its_text_fails_though_few_tokens_differ(tmp_path):
     source = models.language_model(tmp_path / "tiny", max_new_tokens=20)
     other = shutil.copytree(source, tmp_path / "other")
@@ -246,7 +272,7 @@ def test_going_in_circles_earns_no_credit():
     ],
 )
 def test_the_pick_follows_the_generation_config(config, tokens, written, pick):
-    assert Rules.of({}, config, has_encoder=False).pick(np.arange(5.0), tokens, written) == pick
+    assert Rules.of({}, config, has_encoder=False).scores(np.arange(5.0), tokens, written).argmax() == pick
 
 
 WHISPER = {

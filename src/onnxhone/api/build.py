@@ -43,9 +43,9 @@ def build_model(
         made = []
         for variant, path in outputs:
             made.append(job.make(variant, path, shelf))
-            if climbs and job.summary(made).recommended:
+            if climbs and replace(job.summary(made), budget=budget).recommended:
                 break
-        result = replace(job.summary(made), source=claim.owner)
+        result = replace(job.summary(made), source=claim.owner, budget=budget)
         write_reports(result, folder / job.outlet.stem)
     return result
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import onnx
+
 from onnxhone import progress
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.load import Source
@@ -26,9 +28,9 @@ def compare(
     opened = Opened.of(original, chosen)
     candidates = [opened.other(source, number) for number, source in enumerate(others, 1)]
     judge, comparisons = opened.judge(chosen, targets[0].ort), []
-    for other in candidates:
-        progress.say(f"comparing {other.name}")
-        comparisons.append(other.against(judge, targets, layers))
+    for number, (source, against) in enumerate(zip(others, candidates, strict=True), 1):
+        progress.say(f"comparing {f'model {number}' if isinstance(source, onnx.ModelProto) else source}")
+        comparisons.append(against(judge, targets, layers))
     description, samples = judge.dataset.description, len(judge.dataset.held_out)
     return CompareResult(
         Outlet(original).name,

@@ -8,7 +8,7 @@ from functools import partial
 import onnx_ir as ir
 
 from onnxhone.errors import OnnxhoneError
-from onnxhone.measure.reference import Reference
+from onnxhone.measure.reference import Reference, as_arrays
 from onnxhone.measure.variations import own_part
 from onnxhone.model.tensors import Array
 from onnxhone.samples.feeds import Feed, Outputs, Run, Sample
@@ -40,11 +40,17 @@ class _Batch:
         return outputs
 
     def row(self, row: int, run: Run) -> list[Array]:
-        place, outputs = self._places[row], self._outputs(run, row)
-        shapes = [array.shape for array in self._reference.expected(place)]
-        if outputs is None:  # Its samples differ in size, so the user cannot batch them either.
-            return own_part(self._reference.samples[place].read(), 0, 1, shapes, run)
-        return own_part({}, row, self._load.batch, shapes, lambda _: outputs)
+        load, place, outputs = self._load, self._places[row], self._outputs(run, row)
+        sample, shapes = self._reference.samples[place], [array.shape for array in self._reference.expected(place)]
+        # Where samples repeat to fill the batch, every other one is read at its last row.
+        at = row + row % 2 * (load.batch - 1 - row) // len(self._places) * len(self._places)
+        if outputs is None and not row and (copies := load.stacked([sample])) is not None:
+            outputs, at = run(copies), load.batch - 1  # They differ in size, so one stands for all of its own size.
+        alone = as_arrays(run(sample.read())) if outputs is None or load.pooled else []
+        if outputs is None:
+            return alone
+        own = own_part({}, at, load.batch, shapes, lambda _: outputs)
+        return [alone[index] if index in load.pooled else array for index, array in enumerate(own)]
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Load:
     threads: int = 1
     batch: int = 1  # Samples at a time.
     model: ir.Model | None = None  # Whose inputs say how they are stacked.
-    has_rows: bool = True  # Whether each sample's answers can be told apart in a batch's outputs.
+    pooled: frozenset[int] = frozenset()  # The outputs in which a batch's samples cannot be told apart.
 
     def stacked(self, samples: Sequence[Sample]) -> Feed | None:
         assert self.model is not None
@@ -73,7 +79,7 @@ class Load:
 
     def applied(self, reference: Reference) -> Reference:
         """The same answers, which a variant now has to give in batches. There its rows share their scales."""
-        if self.batch == 1 or not self.has_rows:
+        if self.batch == 1:
             return reference
         places = range(len(reference.samples))
         groups = (places[start : start + self.batch] for start in places[:: self.batch])

@@ -49,3 +49,7 @@ class Budget:
         """A time that was not measured is not within it."""
         is_quick = self.milliseconds is None or (milliseconds is not None and milliseconds <= self.milliseconds)
         return is_quick and size_bytes <= (self.size_bytes or math.inf)
+
+    def __str__(self) -> str:
+        limits = self.size_bytes and f"{self.size_bytes / 1e6:g} MB", self.milliseconds and f"{self.milliseconds:g} ms"
+        return " and ".join(text for text in limits if text)

@@ -138,6 +138,9 @@ class Job:
             may_retry = plan is not None and not is_last and not result.ok and result.accepted_at is not None
             if may_retry and self.maker.searches(self.wishes):
                 return None
+            budget = Budget.of(self.options)
+            if result.ok and budget and not budget.holds(result.size_bytes, result.milliseconds):
+                result = replace(result, verdict="fail", reason=f"it is over the budget of {budget}")
             result = replace(result, path=output if result.ok else output.parent / REJECTED / output.name)
             if is_being_read(result.path):
                 self.subject.run.unload()  # It maps the file, which Windows then refuses to replace.
@@ -145,8 +148,6 @@ class Job:
             result = replace(result, plan_path=self.outlet.publish(drafts, result, shelf, lossless, self.options))
         notes = notes_on(result, candidate.quantized, stale=None if result.ok or not output.exists() else output)
         notes += self._notes()
-        if (budget := Budget.of(self.options)) and not budget.holds(result.size_bytes, result.milliseconds):
-            notes.append("it is over the budget")
         if candidate.instead:
             notes.insert(0, f"{variant.name} would be larger than the original, so this is {candidate.instead}")
         return replace(result, notes=notes, accepting_flags=self._accepting_flags(result))
@@ -200,5 +201,4 @@ class Job:
             variants,
             previews(self.judge) if self.options.check else (),
             load=self.judge.timed if self.options.check else None,
-            budget=Budget.of(self.options),
         )

@@ -68,10 +68,11 @@ class Judge:
             raise OnnxhoneError(
                 f"the original takes no batch of {load.batch}. {failure.cause}", "leave out --batch-size"
             ) from None
-        if load.applied(self._examples).score(subject.run, self.roles).error > _ROW_ERROR:
-            progress.say("a batch's outputs do not hold each sample's own answers, so the samples are judged alone")
-            return replace(load, has_rows=False)
-        return load
+        scores = load.applied(self._examples).score(subject.run, self.roles).by_role
+        if mixed := [each.role for each in scores if each.plain_error > _ROW_ERROR]:
+            labels = ", ".join(dict.fromkeys(role.label for role in mixed))
+            progress.say(f"a batch holds no row for each sample in {labels}, so there the samples are judged alone")
+        return replace(load, pooled=frozenset(index for role in mixed for index in role.outputs))
 
     @cached_property
     def timing_feed(self) -> Feed | None:

@@ -174,7 +174,7 @@ class Planner:
     @cached_property
     def evidence(self) -> Evidence:
         request, load = self.request, self.request.load
-        padded = None if load.batch > 1 and load.has_rows else request.padded()
+        padded = None if load.batch > 1 else request.padded()
         return Evidence(load.applied(self.reference), request.roles, self.statistics, self.target.ort, padded, load)
 
     def search(self, grids: Grids, *allowance: float) -> Search:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from onnxhone.measure.tally import Agreement
-from onnxhone.pipeline.budget import Budget
 from onnxhone.pipeline.results import BuildResult, Judged, Measurement, Timed, VariantResult
 from onnxhone.report.figures import brief, byte_size, duration, percent, printable, times
 from onnxhone.report.generation import generation_lines
@@ -44,11 +43,6 @@ def load_text(load: Timed) -> str:
     )
     batch = f"a batch of {load.batch_size}" if load.batch_size > 1 else "one sample"
     return f"Timed on {batch} ({shapes}) with {count(load.threads, 'thread')}."
-
-
-def _budget_text(budget: Budget) -> str:
-    limits = budget.size_bytes and byte_size(budget.size_bytes), budget.milliseconds and duration(budget.milliseconds)
-    return " and ".join(text for text in limits if text)
 
 
 def _layer_lines(variant: VariantResult) -> Iterator[str]:
@@ -112,10 +106,9 @@ def unseen_lines(measurements: Sequence[Measurement]) -> Iterator[str]:
 def why_nothing(result: BuildResult) -> str:
     if result.budget and (fitting := result.within_budget):
         names = ", ".join(variant.variant for variant in fitting)
-        limit = _budget_text(result.budget)
-        return f"Nothing within {limit} is shown to keep the original's answers. Only these fit: {names}."
+        return f"Nothing within {result.budget} is shown to keep the original's answers. Only these fit: {names}."
     if result.budget:
-        return f"No variant is within {_budget_text(result.budget)}, so nothing is recommended."
+        return f"No variant is within {result.budget}, so nothing is recommended."
     if result.proven:
         return "No variant that keeps the answers is smaller or faster, so keep the original."
     return "Nothing is shown to keep the original's answers, so nothing is recommended."

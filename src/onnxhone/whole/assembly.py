@@ -75,6 +75,8 @@ class _Together(Runner):
 class Assembly(Subject):
     """A part is a graph without branches: a file, or half of a merged decoder."""
 
+    loops = False
+
     def __init__(self, folder: Folder, options: Options, ort: OnnxRuntime, calibrating: bool = True) -> None:
         for name in _FOR_ONE_GRAPH:
             if getattr(options, name) not in (getattr(Options, name), None, [], {}):

@@ -39,6 +39,13 @@ class OtherFolder:
             if role in originals
             for fault in verdict.faults(file.model, originals[role].contract, Judge(originals[role]))
         ]
+        types = {value.name: value.dtype for file in originals.values() for value in file.model.graph.inputs}
+        faults += [
+            f"in {self._folder.graphs[role]}, the input {value.name} was {types[value.name]} and is {value.dtype}"
+            for role in self._files.keys() - originals.keys()
+            for value in self._files[role].model.graph.inputs
+            if types.get(value.name, value.dtype) != value.dtype
+        ]
         size = sum(stored_size(self._files[role].model) for role in in_use(self._files))
         found = Comparison(self.name, "fail", "; ".join(faults), faults, size, size / judge.subject.size_bytes)
         if not all(
@@ -47,5 +54,5 @@ class OtherFolder:
             return replace(found, notes=[NOT_RUN])
         unloaded = {role: Graph.of(list, file.model) for role, file in self._files.items()}
         judge.subject.refuse_unknown(unloaded, self._folder.graphs)
-        found = concluded(found, [measure(self._files, judge, target) for target in targets])
+        found = concluded(found, [measure(self._files, judge, target, is_ours=False) for target in targets])
         return replace(found, notes=[*found.notes, *["--layers is for one graph: give it two .onnx files"] * layers])

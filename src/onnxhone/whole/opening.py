@@ -2,7 +2,10 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import onnx
 
 from onnxhone.arguments import listed
 from onnxhone.errors import OnnxhoneError
@@ -10,7 +13,7 @@ from onnxhone.model.graph import name_of
 from onnxhone.model.io import hub
 from onnxhone.model.io.load import Source, load
 from onnxhone.options import Options
-from onnxhone.pipeline.comparison import Other
+from onnxhone.pipeline.comparison import Comparison, Other
 from onnxhone.pipeline.job import Job
 from onnxhone.pipeline.judge import Judge
 from onnxhone.pipeline.outputs.outlet import ONLY_GRAPH, Outlet
@@ -18,16 +21,20 @@ from onnxhone.pipeline.subject import Subject
 from onnxhone.samples.inputs import inputs_of
 from onnxhone.samples.processors import MODEL_CONFIG
 from onnxhone.targets.ort import OnnxRuntime
+from onnxhone.targets.target import Target
 from onnxhone.whole.assembly import AssemblyJudge
 from onnxhone.whole.comparison import OtherFolder
 from onnxhone.whole.files.export import folder_of
 from onnxhone.whole.files.folder import TEXT, Folder
 from onnxhone.whole.files.outlet import FolderOutlet
+from onnxhone.whole.files.settings import with_folders
 from onnxhone.whole.generation.judge import GenerationJudge
 from onnxhone.whole.generation.readings import GENERATE
 from onnxhone.whole.generation.subject import Generation
 from onnxhone.whole.job import Kind, WholeJob
 from onnxhone.whole.towers import Towers
+
+Compare = Callable[[Judge, Sequence[Target], bool], Comparison]
 
 _TOWERS, _GENERATION = Kind(Towers, AssemblyJudge), Kind(Generation, GenerationJudge)
 _WRITES_TEXT = r"(ForCausalLM|LMHeadModel)\b"
@@ -82,21 +89,28 @@ class Opened:
             return self.kind.judge(self.kind.subject(self.folder, options, ort, calibrating=False))
         return Judge(Subject(self.graph, options, ort, calibrating=False))
 
-    def other(self, source: Source, number: int) -> Other | OtherFolder:
-        """A model to hold against this one."""
-        folder = Folder.at(source) if isinstance(source, str | os.PathLike) and hub.is_folder(source) else None
-        if self.kind is None and (folder is None or ONLY_GRAPH in folder.graphs):
-            other = Other(Opened(source, folder, None).graph, number)
-            other.name = str(source) if folder else other.name
-            return other
-        if folder is None and not isinstance(source, str | os.PathLike):
-            raise OnnxhoneError("a whole model is compared with files", "give a folder")
-        found = OtherFolder(str(source), folder or Folder.around(source))  # type: ignore[arg-type]
+    def other(self, source: Source, number: int) -> Compare:
+        """A model to hold against this one. It is read at once, so that a mistake stops the job before any work."""
+        if not isinstance(source, str | os.PathLike) or not hub.is_folder(source):
+            if self.kind is None:
+                return Other(source, number).against
+            if isinstance(source, onnx.ModelProto):
+                raise OnnxhoneError("a whole model is compared with files", "give a folder")
+            return self._other_graphs(source, Folder.around(source)).against
+        folder = Folder.at(source)
+        is_lone = self.kind is None and ONLY_GRAPH in folder.graphs
+        other = Other(folder.graph(ONLY_GRAPH), number) if is_lone else self._other_graphs(source, folder)
+
+        def against(judge: Judge, targets: Sequence[Target], layers: bool) -> Comparison:
+            return with_folders(replace(other.against(judge, targets, layers), model=str(source)), self.folder, folder)
+
+        return against
+
+    def _other_graphs(self, source: hub.Location, folder: Folder) -> OtherFolder:
+        found = OtherFolder(str(source), folder)
         if self.kind is None or self.folder is None or not found.does_the_job_of(self.folder):
-            raise OnnxhoneError(
-                f"{source} does not have the graphs that {self.source} has",
-                "compare two folders of one model, or two files",
-            )
+            cause = f"{source} does not have the graphs that {self.source} has"
+            raise OnnxhoneError(cause, "compare two folders of one model, or two files")
         return found
 
 

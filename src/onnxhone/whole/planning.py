@@ -23,6 +23,7 @@ from onnxhone.precision.plan import FP32, INT8_WEIGHTS, Form, Forms, Plan
 from onnxhone.precision.planning import Request
 from onnxhone.precision.replay import hashes_of
 from onnxhone.precision.search.candidates import Candidates
+from onnxhone.precision.search.trials import Evidence
 from onnxhone.precision.weights.store import Rounded, WeightStore
 from onnxhone.samples.feeds import Run
 from onnxhone.simplify.constants import fingerprint
@@ -118,6 +119,14 @@ class WholePlanner(IntegerPlanner):
     def gathered(self) -> tuple[Statistics, Reference]:
         self.statistics_as_given, reference = super().gathered()
         return self.statistics_as_given, reference
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        """The joined graph knows nothing of the rules by which a loop picks its tokens."""
+        usual = super().evidence
+        if not self._assembly.loops:
+            return usual
+        return replace(usual, reference=self._assembly.record(usual.reference.samples, {}), probed=usual.reference)
 
     @cached_property
     def _followers(self) -> dict[str, _Follower]:

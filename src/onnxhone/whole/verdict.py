@@ -47,7 +47,7 @@ class _Trial:
             for role, (stored, model) in files.items()
         }
 
-    def _original(self) -> Graphs | None:
+    def original(self) -> Graphs | None:
         """None if it does not run there."""
         subject, threads, feed = self._judge.subject, self._judge.options.threads, self._judge.timing_feed
         if not self._target.child and threads == 1:
@@ -61,17 +61,20 @@ class _Trial:
             return None
         return loaded
 
+    def _with_split(self, judged: Graphs) -> Graphs:
+        return {**judged, **self._load({role: file for role, file in self._files.items() if role not in judged})}
+
     def _variation_fault(self, judged: Graphs) -> str | None:
         judge = self._judge
         for where in judge.variations:
             if where == SPLIT and len(self._used) == len(self._files):
                 continue
-            split = {role: file for role, file in self._files.items() if where == SPLIT and role not in judged}
-            if fault := verdict.variation_fault(judge.subject.wired({**judged, **self._load(split)}), judge, where):
+            run = judge.subject.wired(self._with_split(judged) if where == SPLIT else judged)
+            if fault := verdict.variation_fault(run, judge, where):
                 return fault
         return None
 
-    def measurement(self, blank: Measurement, exact: bool) -> Measurement:
+    def measurement(self, blank: Measurement, exact: bool, is_ours: bool) -> Measurement:
         judge, target = self._judge, self._target
         as_written = self._load(self._used)
         halves = {} if exact or target.child else {role: truly_half(each.model) for role, each in self._used.items()}
@@ -82,11 +85,16 @@ class _Trial:
             else:
                 is_half = not exact and any(has_half(each.model) for each in self._used.values())
                 found = judge.held_out_check(judged, blank, exact, is_half)
+                # Ours are the merged decoder's own branches, and need only be seen to run.
+                if not is_ours and found.verdict != "fail" and len(self._used) < len(self._files):
+                    other = judge.held_out_check(self._with_split(judged), blank, exact, is_half)
+                    other = replace(other, reason=other.reason and f"{SPLIT}, {other.reason}")
+                    found = max(found, other, key=lambda each: verdict.SEVERITY.index(each.verdict))
             if found.verdict != "fail" and (fault := self._variation_fault(judged)):
                 found = replace(found, verdict="fail", reason=fault)
         if judge.timing_feed is None:
             return found
-        base, threads = self._original(), judge.options.threads
+        base, threads = self.original(), judge.options.threads
         timed = as_written if threads == 1 else self._load(self._used, threads)
         found = judge.with_times(found, [timed] if base is None else [base, timed], judge.timing_feed)
         if base is None:
@@ -94,7 +102,9 @@ class _Trial:
         return found if base is not None and target.is_timed else replace(found, speedup=None)
 
 
-def measure(files: Files, judge: AssemblyJudge, target: Target, exact: bool = False) -> Measurement:
+def measure(
+    files: Files, judge: AssemblyJudge, target: Target, exact: bool = False, is_ours: bool = True
+) -> Measurement:
     if target.emulator:
         target = replace(target, emulator=None, remedy="a model of several graphs is not run on an emulator")
     blank = Measurement(target.name, target.runtime.name, "unverified")
@@ -106,9 +116,12 @@ def measure(files: Files, judge: AssemblyJudge, target: Target, exact: bool = Fa
         return replace(blank, reason=f"the original does not run here. {judge.subject.run.failure}")
     try:
         with ExitStack() as open_:
-            found = _Trial(files, judge, target, open_).measurement(blank, exact)
+            found = _Trial(files, judge, target, open_).measurement(blank, exact, is_ours)
     except RuntimeFailure as failure:
-        return replace(blank, verdict="fail", reason=failure.cause)
+        with ExitStack() as open_:
+            alike = _Trial(files, judge, target, open_).original() is None
+        notes = [f"the original does not run on {target.runtime.title} either"] * alike
+        return replace(blank, verdict="fail", reason=failure.cause, notes=[*blank.notes, *notes])
     for role in in_use(files):
         found = devices.on_device(found, *files[role], judge, target)
     return found

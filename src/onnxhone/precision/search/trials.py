@@ -49,6 +49,7 @@ class Evidence:
     ort: OnnxRuntime
     padded: Reference | None = None
     load: Load = field(default_factory=Load)
+    probed: Reference | None = None  # The answers of the graph that is searched, if it is not the one that is shipped.
 
     @cached_property
     def fitted_roles(self) -> list[Role]:
@@ -145,7 +146,7 @@ class Search:
             self.model,
             self.layers,
             self.apply,
-            self.evidence.reference.only(order[:count]),
+            (self.evidence.probed or self.evidence.reference).only(order[:count]),
             self.evidence.fitted_roles,
             self.evidence.statistics,
             self.effort,

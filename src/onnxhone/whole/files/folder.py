@@ -1,5 +1,6 @@
 """What a model's folder holds: its graphs by role, and the files that loaders read beside them."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -39,10 +40,13 @@ _WHOLES = (
 )
 # By name, since a model's folder may also hold what must not be shipped.
 _COMPANIONS = re.compile(
-    r".*(config|cfg|token|vocab|merges|normalizer|template|modules|label|classes|dict|emoji).*\.(json|txt|ya?ml)"
-    r"|.*\.(model|jinja|spm|codes|tiktoken|py)|(README|LICEN[SC]E|NOTICE).*"
+    r"((generation|(video_pre|pre)?processor|tokenizer|open_clip|sentence_\w+)_)?config\.json"
+    r"|(tokenizer|special_tokens_map|added_tokens|(entity_|target_)?vocab(-src|-tgt)?|normalizer|emoji)\.json"
+    r"|(modules|config_sentence_transformers|preprocess_cfg)\.json|chat_template\.(json|jinja)"
+    r"|(vocab|merges|dict)\.txt|(spiece|spm|tokenizer|sentencepiece(\.bpe)?)\.model|\w+\.(spm|tiktoken)|bpe\.codes"
+    r"|(modeling|configuration|tokenization|(image_)?processing|feature_extraction)_\w+\.py"
+    r"|(README|LICEN[SC]E|NOTICE)(\.md|\.txt)?"
 )
-_NOT_COMPANIONS = re.compile(r".*\.(report|plan)\.json|ort_config\.json")
 _TEMPLATES = "additional_chat_templates"
 _ONE_FILE = "pass one of the .onnx files, with samples of its inputs"
 
@@ -127,13 +131,31 @@ class Folder:
     def companions(self) -> list[str]:
         """No other folder goes along, since it may hold anything, such as the user's data."""
         homes = {".", *(str(PurePosixPath(name).parent) for name in self.graphs.values())}
-        # The later modules of sentence-transformers have folders such as 1_Pooling, with weights of their own.
-        whole = rf"{_TEMPLATES}|\d+_\w+" if MODULES in self.names else _TEMPLATES
+        whole = {_TEMPLATES, *self._module_folders}
         return [
             str(path)
             for path in map(PurePosixPath, self.names)
-            if re.fullmatch(whole, str(path.parent)) or (str(path.parent) in homes and _COMPANIONS.fullmatch(path.name))
-            if not _NOT_COMPANIONS.fullmatch(path.name)
+            if str(path.parent) in whole or (str(path.parent) in homes and _COMPANIONS.fullmatch(path.name))
+        ]
+
+    @property
+    def _module_folders(self) -> set[str]:
+        """Of sentence-transformers, such as 1_Pooling. They may have weights of their own."""
+        if MODULES not in self.names:
+            return set()
+        try:
+            modules = json.loads(hub.local_path(self.file(MODULES)).read_bytes())
+            return {str(PurePosixPath(module["path"])) for module in modules} - {"."}
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise OnnxhoneError(f"cannot read {self.file(MODULES)}: {error}", "repair it or fetch it again") from None
+
+    @property
+    def left_out(self) -> list[str]:
+        """The other graphs."""
+        return [
+            name
+            for name in self.names
+            if re.fullmatch(r"(onnx/)?[^/]*\.onnx", name) and name not in self.graphs.values()
         ]
 
     def announce(self) -> None:

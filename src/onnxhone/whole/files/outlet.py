@@ -15,6 +15,7 @@ from onnxhone.model.io import hub
 from onnxhone.model.io.digests import digest_of, digests_in
 from onnxhone.model.io.save import Draft, workspace_near, writing
 from onnxhone.options import DECLARED, Options
+from onnxhone.pipeline.job import REJECTED
 from onnxhone.pipeline.outputs.claims import Claim
 from onnxhone.pipeline.outputs.destination import source_name
 from onnxhone.pipeline.outputs.outlet import Drafts, Outlet
@@ -48,8 +49,11 @@ def _refuse_folder(output: Path, source: hub.Location) -> None:
     if output.suffix.lower() == ".onnx":
         raise OnnxhoneError(f"the model is a folder, and {output} names a file", "name a folder, or pass an .onnx file")
     with writing(output):
-        if not hub.is_on_hub(source) and Path(source).resolve().is_relative_to(output.resolve()):
-            raise OnnxhoneError(f"{output} holds the model itself", "give another output")
+        for taken in (output, output.parent / REJECTED / output.name):
+            if not hub.is_on_hub(source) and Path(source).resolve().is_relative_to(taken.resolve()):
+                raise OnnxhoneError(f"{taken} holds the model itself", "give another output")
+            if Path.cwd().resolve().is_relative_to(taken.resolve()):
+                raise OnnxhoneError(f"{taken} holds the working folder, and is replaced whole", "name a new folder")
         if output.exists() and not (output.is_dir() and (_Manifest.read(output) or not any(output.iterdir()))):
             raise OnnxhoneError(
                 f"{output} exists, and is not a folder that onnxhone wrote", "give another output, or delete that one"
@@ -166,4 +170,4 @@ def _is_worth_keeping(folder: Path, new: _Manifest) -> bool:
     """Whether it was changed by hand, or is proven where the new one is not, or is another model's."""
     if (old := _Manifest.read(folder)) is None:
         return not folder.is_dir() or any(folder.iterdir())
-    return old.files != _contents(folder) or (old.verified and not (new.verified and new.source == old.source))
+    return old.files != _contents(folder) or old.source != new.source or (old.verified and not new.verified)

@@ -190,6 +190,10 @@ class GenerationJudge(AssemblyJudge):
         found = replace(
             found, texts=Texts(len(pairs), 1 - len(differing) / len(pairs), kept / total if total else None, worst)
         )
+        if self.subject.rules.samples and not exact:
+            found = replace(
+                found, notes=[*found.notes, "its config draws tokens by chance, and only the likeliest are judged"]
+            )
         if self._truths is None:
             return found
         pairs = self._texts(self._labelled, run, written)

@@ -113,8 +113,11 @@ class Loop:
             tokens.append(allowed[int(scores.argmax())])
         return np.array([tokens])
 
-    def pick(self, state: State, written: int, row: int = 0) -> int:
-        return self._rules.pick(state.logits[row], state.tokens[row][state.mask[row] != 0].tolist(), written)
+    def likeliest(self, state: State, written: int, row: int) -> tuple[Array, Array]:
+        """Under the rules. The first is the pick."""
+        return likeliest(
+            self._rules.scores(state.logits[row], state.tokens[row][state.mask[row] != 0].tolist(), written)
+        )
 
     def write(self, state: State, written: Sequence[int] = ()) -> list[Text]:
         """For each row, going on from what has been `written` so far."""
@@ -122,8 +125,8 @@ class Loop:
         going = dict(enumerate(texts))
         while True:
             for row, text in going.items():
-                text.tokens.append(self.pick(state, len(text.tokens), row))
-                text.steps.append(likeliest(state.logits[row]))
+                text.steps.append(self.likeliest(state, len(text.tokens), row))
+                text.tokens.append(int(text.steps[-1][0][0]))
             if not (going := {row: text for row, text in going.items() if not self._rules.is_over(text.tokens)}):
                 return texts
             state = self.advance(state, np.array([text.tokens[-1] for text in texts]))

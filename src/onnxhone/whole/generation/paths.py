@@ -16,7 +16,7 @@ from onnxhone.samples.feeds import Feed, Outputs, Sample
 from onnxhone.targets.ort import RuntimeFailure
 from onnxhone.whole.generation.loop import Loop, Text
 from onnxhone.whole.generation.prompts import Prompt, Prompter
-from onnxhone.whole.generation.readings import likeliest, run_outputs
+from onnxhone.whole.generation.readings import run_outputs
 
 _LANES, _ROWS = 4, 8  # Neighbouring samples go to different batches, which can then run side by side.
 AT_ONCE = _LANES * _ROWS
@@ -90,7 +90,7 @@ class Paths:
             with suppress(RuntimeFailure):
                 texts = self._loop.write(self._loop.begin({}, tokens, mask))
                 whole = np.array([[*starts[shortest][0], *texts[shortest].tokens[:-1]]])
-                alone = likeliest(self._loop.begin({}, whole).logits[0])[1]
+                alone = self._loop.likeliest(self._loop.begin({}, whole), len(texts[shortest].tokens) - 1, 0)[1]
                 if np.allclose(alone, texts[shortest].steps[-1][1], rtol=_ROUNDING / 100, atol=_ROUNDING):
                     return list(zip(starts, texts, strict=True))
             self._in_batches = False

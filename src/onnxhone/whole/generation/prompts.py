@@ -15,6 +15,7 @@ from onnxhone.samples.dataset import read_dataset
 from onnxhone.samples.feeds import Dataset, Feed
 from onnxhone.samples.inputs import inputs_of
 from onnxhone.samples.processors import Processor
+from onnxhone.samples.sources import find
 from onnxhone.samples.text.tokenizer import LONGEST, tokenizer_files
 from onnxhone.whole.generation.rules import Rules
 
@@ -31,6 +32,19 @@ class Prompt(NamedTuple):
 def _taking_text() -> ir.Model:
     text = ir.Value(name=_TEXT, type=ir.TensorType(ir.DataType.STRING), shape=ir.Shape([1]))
     return ir.Model(ir.Graph([text], [], nodes=[]), ir_version=8)
+
+
+def _taking_tokens(decoder: ir.Model) -> ir.Model:
+    """The loop makes its other inputs. A mask may be given."""
+    wanted = {name: spec.role for name, spec in inputs_of(decoder).items() if spec.role in ("ids", "mask")}
+    optional = {"ids": None, "mask": ir.tensor(np.ones((1, 1), np.int64))}
+    kind, shape = ir.TensorType(ir.DataType.INT64), ["batch", "tokens"]
+    inputs = [
+        ir.Value(name=name, type=kind, shape=ir.Shape(shape), const_value=optional[role])
+        for name, role in wanted.items()
+        if role
+    ]
+    return ir.Model(ir.Graph(inputs, [], nodes=[]), ir_version=8)
 
 
 class Prompter:
@@ -56,7 +70,10 @@ class Prompter:
     def read(self, calibrating: bool) -> Dataset:
         """Samples whose feeds `prompt` takes."""
         options = self._options
-        if (options.data is None and options.test_data is None) or self._chat is None:
+        sources = [find(options.data), find(options.test_data)]
+        if not self.has_encoder and any(each.of_kind("array") for each in sources):
+            return read_dataset(_taking_tokens(self.front), self._location, options, calibrating)
+        if not any(each.of_kind("text") for each in sources) or self._chat is None:
             return read_dataset(self.front, self._location, options, calibrating)
         progress.say("giving each text to the model's chat template, as a user's message")
         found = read_dataset(_taking_text(), self._location, options, calibrating)

@@ -28,7 +28,7 @@ def likeliest(logits: Array) -> tuple[Array, Array]:
     """Tokens and their logits, the best first. A NaN counts as the best, so that it is seen."""
     count = min(_LIKELIEST, len(logits))
     ids = np.argpartition(logits, -count)[-count:]
-    ids = ids[np.argsort(logits[ids], kind="stable")[::-1]]
+    ids = ids[np.lexsort((-ids, logits[ids]))[::-1]]
     return ids, logits[ids].astype(np.float32)
 
 

@@ -12,6 +12,7 @@ from onnxhone.model.tensors import Array
 GENERATION_CONFIG = "generation_config.json"
 
 _MOST_CONTINUING, _MOST_ANSWERING = 32, 128  # New tokens: after a prompt, and from an encoder. More only take time.
+_BARRED = -1e30  # Finite, so that two of them can be compared.
 _CIRCLE = 6  # Tokens.
 _POSITIONS = ("max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len")
 
@@ -51,12 +52,15 @@ class Rules:
     bad_phrases: Sequence[Sequence[int]] = ()
     penalty: float = 1.0  # For a token that came before.
     unrepeatable: int = 0  # The length of runs that may come only once.
+    samples: bool = False  # Whether the model is meant to draw its tokens by chance.
 
     @classmethod
     def of(cls, model: Mapping[str, Any], generation: Mapping[str, Any], has_encoder: bool) -> "Rules":
         """From the two configs. Older models keep these settings in the first."""
-        layers = (model.get("decoder") or model.get("text_config") or {}, model, generation)
-        config = {key: value for layer in layers for key, value in layer.items() if value is not None}
+        inner = next((each for key in ("decoder", "text_config") if isinstance(each := model.get(key), dict)), {})
+        config = {
+            key: value for layer in (inner, model, generation) for key, value in layer.items() if value is not None
+        }
         try:
             return cls._read(config, generation, has_encoder)
         except (TypeError, ValueError, AttributeError) as error:
@@ -89,6 +93,7 @@ class Rules:
             [_tokens(phrase) for phrase in config.get("bad_words_ids", [])],
             float(config.get("repetition_penalty", 1)),
             int(config.get("no_repeat_ngram_size", 0)),
+            bool(config.get("do_sample")),
         )
 
     def is_over(self, written: Sequence[int]) -> bool:
@@ -110,11 +115,11 @@ class Rules:
             *(phrase[-1] for phrase in phrases),
         ]
 
-    def pick(self, logits: Array, tokens: Sequence[int], written: int) -> int:
-        """After these tokens, of which the model has `written` the last."""
+    def scores(self, logits: Array, tokens: Sequence[int], written: int) -> Array:
+        """For the pick after these tokens, of which the model has `written` the last."""
         scores = logits.astype(np.float32)
         if self.penalty != 1:
             seen = np.unique(tokens)
             scores[seen] = np.where(scores[seen] < 0, scores[seen] * self.penalty, scores[seen] / self.penalty)
-        scores[[token for token in self._barred(tokens, written) if 0 <= token < len(scores)]] = -np.inf
-        return int(scores.argmax())
+        scores[[token for token in self._barred(tokens, written) if 0 <= token < len(scores)]] = _BARRED
+        return scores

@@ -31,7 +31,6 @@ from onnxhone.whole.generation.readings import (
     WRITTEN,
     Tokens,
     Words,
-    likeliest,
     likeliest_in_graph,
     run_outputs,
 )
@@ -53,6 +52,8 @@ def all_in(reserve: Reserve) -> Iterator[Sample]:
 
 
 class Generation(Assembly):
+    loops = True
+
     @cached_property
     def rules(self) -> Rules:
         model, generation = map(self.folder.settings, (MODEL_CONFIG, GENERATION_CONFIG))
@@ -108,17 +109,19 @@ class Generation(Assembly):
         return encoded, start, feed[PATH], own["mask"][:, :length] if "mask" in own else np.ones_like(start)
 
     def _followed(self, loop: Loop, runs_free: bool, feed: Feed) -> Outputs:
-        """For the last row. Running free costs nothing until the model leaves the path."""
+        """A batch's rows come one after another. Running free costs nothing until the model leaves the path."""
         encoded, start, path, mask = self.taken_apart(feed)
-        context, steps, written = loop.encode(encoded), [], path[-1].tolist()
+        context, written = loop.encode(encoded), path[-1].tolist()
+        rows: list[list[tuple[Array, Array]]] = [[] for _ in path]
         on_path = runs_free and len(path) == 1
         if on_path and self.rules.opening and not np.array_equal(own := loop.opening(context), start):
             on_path, written = False, loop.write(loop.begin(context, own))[0].tokens
         for at, state in enumerate(loop.follow(loop.begin(context, start, mask), path)):
-            steps.append(likeliest(state.logits[-1]))
-            if on_path and loop.pick(state, at) != written[at]:
+            for row, steps in enumerate(rows):
+                steps.append(loop.likeliest(state, at, row))
+            if on_path and rows[0][at][0][0] != written[at]:
                 on_path, written = False, loop.write(state, written[:at])[0].tokens
-        return run_outputs(steps, written)
+        return run_outputs([step for steps in rows for step in steps], written)
 
     def wired(self, loaded: Graphs, runs_free: bool = False) -> Run:
         return partial(self._followed, Loop(loaded, self.rules), runs_free or self.is_speech)
