@@ -20,7 +20,7 @@ INTERFACE = "(float[5,8] x) => (float[5,4] y)"
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
-    monkeypatch.setattr("onnxhone.pipeline.verdict.paired_latency", partial(paired_latency, seconds=0))
+    monkeypatch.setattr("onnxhone.pipeline.judging.verdict.paired_latency", partial(paired_latency, seconds=0))
 
 
 def network(body=BODY, interface=INTERFACE, **weights):

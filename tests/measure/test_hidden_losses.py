@@ -269,7 +269,7 @@ def test_the_draw_goes_on_until_the_verdict_is_settled(monkeypatch):
     result = onnxhone.compare(*pair, data=data, calib_limit=16)
     assert result.comparisons[0].verdict == "pass"
     assert 16 < result.samples == result.comparisons[0].measurements[0].agreement.samples < 2048
-    monkeypatch.setattr("onnxhone.pipeline.judge.TEST_LIMIT", 20)
+    monkeypatch.setattr("onnxhone.pipeline.judging.judge.TEST_LIMIT", 20)
     capped = judge(*pair, data, calib_limit=16)
     assert (capped.verdict, "its cap of 20 held-out samples" in capped.notes[0]) == ("provisional", True)
 

@@ -1,8 +1,10 @@
 """Variants of graphs whose layers were moved, narrowed or packed. The plans are from onnxhone 0.1.0."""
 
+import json
 from pathlib import Path
 
 import attending
+import networks
 import pytest
 from graphs import parse
 from networks import noise, relative_error
@@ -66,3 +68,16 @@ def test_sizes_taken_from_halves_stay_out_of_a_replayed_plan():
     simplified = model.clone()
     simplified.graph.outputs[0].name = "renamed"
     assert fitted(plan, model, simplified).layers == layers
+
+
+def test_a_first_plan_for_webgpu_replays_in_the_blocks_that_it_gets_right(tmp_path):
+    plan = PLANS / "encoder.int4-weights.webgpu.json"
+    result = onnxhone.convert(
+        networks.encoder(), tmp_path / "a.onnx", "int4-weights", plan=plan, target="webgpu", check=False
+    )
+    stored = json.loads(plan.read_text())["layers"]
+    assert max(layer.get("block", 0) for layer in stored.values()) == 64
+    assert {key: form.name for key, form in result.plan.forms.items()} == {
+        key: layer["form"] for key, layer in stored.items()
+    }
+    assert result.ok and max(form.block for form in result.plan.forms.values()) == 32

@@ -12,7 +12,7 @@ from onnxhone.measure.tasks.detect.dense import anchor_head
 from onnxhone.measure.tasks.embed import Embed
 from onnxhone.measure.tasks.labels import Labels
 from onnxhone.measure.tasks.text import Text
-from onnxhone.pipeline.previews import confidence
+from onnxhone.pipeline.judging.previews import confidence
 
 # Its classes are red, green and blue.
 COLOURS = """

@@ -8,7 +8,7 @@ from onnxhone import progress
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.io.load import Source
 from onnxhone.options import Data, Options
-from onnxhone.pipeline.comparison import CompareResult
+from onnxhone.pipeline.judging.comparison import CompareResult
 from onnxhone.pipeline.outputs.outlet import Outlet
 from onnxhone.targets.table import targets_of
 from onnxhone.whole.opening import Opened

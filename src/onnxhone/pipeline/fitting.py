@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from onnxhone import progress
 from onnxhone.errors import OnnxhoneError
 from onnxhone.model.graph import all_nodes, name_of, required_inputs
 from onnxhone.model.opsets import opset_of
@@ -60,7 +61,17 @@ def fitted_plan(plan: Plan, options: Options, target: Target) -> Plan:
     for option, value in target.refused if any(form.name == STATIC.name for form in plan.forms.values()) else ():
         if getattr(settings, option) == value:
             raise OnnxhoneError(f"{target.name} cannot take the plan's {option}, {value}", _NEW_PLAN)
-    return replace(plan, target=target.name, settings=settings)
+    return replace(_within_blocks(plan, target), target=target.name, settings=settings)
+
+
+def _within_blocks(plan: Plan, target: Target) -> Plan:
+    """All blocks get shorter together, so that tied layers still share theirs. That only makes them more exact."""
+    longest = target.longest_packed_block
+    if not any(form.packed and form.block > longest for form in plan.forms.values()):
+        return plan
+    progress.say(f"shortening the plan's blocks to {longest}, since {target.name} gets longer ones wrong")
+    forms = {key: replace(form, block=min(form.block, longest)) for key, form in plan.forms.items()}
+    return replace(plan, layers={key: replace(layer, form=forms[key]) for key, layer in plan.layers.items()})
 
 
 def broken_rules(written: ir.Model, original: ir.Model, target: Target) -> str | None:

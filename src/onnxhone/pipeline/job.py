@@ -15,14 +15,15 @@ from onnxhone.model.io.save import Draft
 from onnxhone.model.operators import INTEGER_KERNELS
 from onnxhone.model.tensors import is_being_read
 from onnxhone.options import Options
-from onnxhone.pipeline import fitting, verdict
+from onnxhone.pipeline import fitting
 from onnxhone.pipeline.budget import Budget, float_weights
-from onnxhone.pipeline.judge import Judge
+from onnxhone.pipeline.judging import verdict
+from onnxhone.pipeline.judging.judge import Judge
+from onnxhone.pipeline.judging.previews import previews
 from onnxhone.pipeline.maker import Candidate, Maker, Wishes
 from onnxhone.pipeline.notes import notes_on
 from onnxhone.pipeline.outputs.outlet import Drafts, Outlet
 from onnxhone.pipeline.outputs.shelf import Shelf
-from onnxhone.pipeline.previews import previews
 from onnxhone.pipeline.results import BuildResult, Measurement, VariantResult
 from onnxhone.pipeline.subject import Subject
 from onnxhone.precision.plan import Plan

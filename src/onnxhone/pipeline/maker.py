@@ -20,8 +20,9 @@ from onnxhone.model.opsets import opset_of, with_opset
 from onnxhone.model.shape_specs import parse_shapes
 from onnxhone.model.shapes import infer_shapes
 from onnxhone.options import Options
-from onnxhone.pipeline import fitting, verdict
-from onnxhone.pipeline.judge import Judge
+from onnxhone.pipeline import fitting
+from onnxhone.pipeline.judging import verdict
+from onnxhone.pipeline.judging.judge import Judge
 from onnxhone.pipeline.notes import no_padding_skipped, padding_offer
 from onnxhone.precision import retype
 from onnxhone.precision.plan import STATIC, Plan, Settings

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from onnxhone.measure.layer_errors import LayerErrors
-from onnxhone.pipeline.comparison import CompareResult, Comparison
+from onnxhone.pipeline.judging.comparison import CompareResult, Comparison
 from onnxhone.report.as_json import measurement_dict
 from onnxhone.report.figures import brief, byte_size, picked, printable, times, versioned_json
 from onnxhone.report.generation import generation_lines

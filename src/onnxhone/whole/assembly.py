@@ -13,8 +13,8 @@ from onnxhone.model.builder import Builder
 from onnxhone.model.graph import name_of
 from onnxhone.model.opsets import opset_of, with_opset
 from onnxhone.options import Options
-from onnxhone.pipeline.held_out import HeldOutCheck
-from onnxhone.pipeline.judge import Judge
+from onnxhone.pipeline.judging.held_out import HeldOutCheck
+from onnxhone.pipeline.judging.judge import Judge
 from onnxhone.pipeline.results import Measurement
 from onnxhone.pipeline.running import Runner
 from onnxhone.pipeline.subject import Subject

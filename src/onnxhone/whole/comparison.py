@@ -8,9 +8,9 @@ from onnxhone.model.io import hub
 from onnxhone.model.io.load import load
 from onnxhone.model.io.save import stored_size
 from onnxhone.model.limits import check_demands
-from onnxhone.pipeline import verdict
-from onnxhone.pipeline.comparison import NOT_RUN, Comparison, concluded, lines_up
-from onnxhone.pipeline.judge import Judge
+from onnxhone.pipeline.judging import verdict
+from onnxhone.pipeline.judging.comparison import NOT_RUN, Comparison, concluded, lines_up
+from onnxhone.pipeline.judging.judge import Judge
 from onnxhone.targets.target import Target
 from onnxhone.whole.assembly import AssemblyJudge, Graph, in_use
 from onnxhone.whole.files.folder import ENCODER, TEXT, Folder

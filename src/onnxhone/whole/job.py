@@ -12,10 +12,10 @@ from onnxhone.model.io.load import Source, load
 from onnxhone.model.io.save import Draft
 from onnxhone.model.opsets import opset_of
 from onnxhone.options import Options
-from onnxhone.pipeline import verdict
 from onnxhone.pipeline.budget import float_weights
 from onnxhone.pipeline.job import Job
-from onnxhone.pipeline.judge import Judge
+from onnxhone.pipeline.judging import verdict
+from onnxhone.pipeline.judging.judge import Judge
 from onnxhone.pipeline.maker import Candidate, Maker, Wishes
 from onnxhone.pipeline.outputs.outlet import Drafts, Outlet
 from onnxhone.pipeline.results import VariantResult

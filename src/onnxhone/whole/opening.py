@@ -13,9 +13,9 @@ from onnxhone.model.graph import name_of
 from onnxhone.model.io import hub
 from onnxhone.model.io.load import Source, load
 from onnxhone.options import Options
-from onnxhone.pipeline.comparison import Comparison, Other
 from onnxhone.pipeline.job import Job
-from onnxhone.pipeline.judge import Judge
+from onnxhone.pipeline.judging.comparison import Comparison, Other
+from onnxhone.pipeline.judging.judge import Judge
 from onnxhone.pipeline.outputs.outlet import ONLY_GRAPH, Outlet
 from onnxhone.pipeline.subject import Subject
 from onnxhone.samples.inputs import inputs_of

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxhone.pipeline import devices, verdict
+from onnxhone.pipeline.judging import devices, verdict
 from onnxhone.pipeline.results import Measurement
 from onnxhone.pipeline.running import adapted
 from onnxhone.precision.retype import has_half, truly_half

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from onnxhone.pipeline.comparison import Comparison
+from onnxhone.pipeline.judging.comparison import Comparison
 from onnxhone.samples.pool import some
 from onnxhone.whole.files.folder import Folder
 

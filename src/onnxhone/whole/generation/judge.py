@@ -16,7 +16,7 @@ from onnxhone.measure.metrics.words import Transcripts
 from onnxhone.measure.parallel import in_parallel
 from onnxhone.measure.reference import Reference
 from onnxhone.model.tensors import Array
-from onnxhone.pipeline.held_out import HeldOutCheck
+from onnxhone.pipeline.judging.held_out import HeldOutCheck
 from onnxhone.pipeline.results import Measurement, Pace, TextPair, Texts, Timed
 from onnxhone.samples.feeds import Feed, Outputs, Reserve, Run, Sample
 from onnxhone.samples.generated import generate

@@ -13,9 +13,9 @@ from onnxhone.measure.latency import paired_latency
 from onnxhone.measure.roles import NON_NUMBERS
 from onnxhone.model.contract import Contract, checker_complaint
 from onnxhone.model.io import hub
-from onnxhone.pipeline import devices
-from onnxhone.pipeline.held_out import HeldOutCheck
-from onnxhone.pipeline.judge import Judge
+from onnxhone.pipeline.judging import devices
+from onnxhone.pipeline.judging.held_out import HeldOutCheck
+from onnxhone.pipeline.judging.judge import Judge
 from onnxhone.pipeline.results import Measurement, Verdict
 from onnxhone.pipeline.running import adapted
 from onnxhone.precision.retype import has_half, truly_half

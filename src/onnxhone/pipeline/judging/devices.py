@@ -16,8 +16,8 @@ from onnxhone.measure.score import Score
 from onnxhone.model.graph import all_nodes, constant_tensor
 from onnxhone.model.shapes import infer_shapes
 from onnxhone.model.tensors import Array
-from onnxhone.pipeline.held_out import HeldOutCheck
-from onnxhone.pipeline.judge import Judge
+from onnxhone.pipeline.judging.held_out import HeldOutCheck
+from onnxhone.pipeline.judging.judge import Judge
 from onnxhone.pipeline.results import DeviceRun, Measurement
 from onnxhone.pipeline.running import adapted
 from onnxhone.precision.retype import truly_half

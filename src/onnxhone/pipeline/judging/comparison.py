@@ -14,8 +14,8 @@ from onnxhone.model.io import hub
 from onnxhone.model.io.load import Source, load
 from onnxhone.model.io.save import stored_size
 from onnxhone.model.limits import check_demands
-from onnxhone.pipeline import verdict
-from onnxhone.pipeline.judge import Judge
+from onnxhone.pipeline.judging import verdict
+from onnxhone.pipeline.judging.judge import Judge
 from onnxhone.pipeline.results import Judged, Measurement, Timed, Verdict
 from onnxhone.pipeline.running import adapted
 from onnxhone.precision.retype import truly_half

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxhone.measure.roles import Role
 from onnxhone.model.tensors import Array
-from onnxhone.pipeline.judge import Judge
+from onnxhone.pipeline.judging.judge import Judge
 from onnxhone.pipeline.results import Preview
 
 _PREVIEWS = 6

@@ -15,8 +15,8 @@ from onnxhone.measure.tally import FEWEST_SAMPLES, Z_AGAIN, Tally
 from onnxhone.measure.tasks.drawing import Scene, side_by_side
 from onnxhone.measure.tasks.reading import Reading
 from onnxhone.model.tensors import Array
-from onnxhone.pipeline.judge import Judge
-from onnxhone.pipeline.remedies import remedy
+from onnxhone.pipeline.judging.judge import Judge
+from onnxhone.pipeline.judging.remedies import remedy
 from onnxhone.pipeline.results import Measurement, OutputResult, SampleResult, Verdict
 from onnxhone.samples.feeds import Run, Sample
 from onnxhone.samples.pool import count, some

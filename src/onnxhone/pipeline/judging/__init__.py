@@ -1,0 +1,1 @@
+"""From a file as written to its verdict."""
