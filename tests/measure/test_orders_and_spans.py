@@ -134,8 +134,8 @@ def test_the_search_keeps_the_order(tmp_path, rng):
     summed = net.op("ReduceSum", net.op("Gather", table, ids), np.array([1]), keepdims=0)
     net.op("MatMul", net.linear(summed, 64, 64), net.random(64, 1), name="logits")
     path, data = home(tmp_path, net.model(logits=["B", 1])), jsonl(tmp_path / "a.jsonl", pairs(rng, 60, 4))
-    blind = onnxhone.convert(path, tmp_path / "blind.onnx", "int8", data=data, search=False)
-    searched = onnxhone.convert(path, tmp_path / "searched.onnx", "int8", data=data)
+    blind = onnxhone.convert(path, tmp_path / "blind.onnx", "int8-dynamic", data=data, search=False)
+    searched = onnxhone.convert(path, tmp_path / "searched.onnx", "int8-dynamic", data=data)
     assert tasks(blind)[0] == "rank" and blind.agreement < 0.95
     assert searched.verdict in ("pass", "provisional") and searched.agreement > 0.99
 

@@ -181,6 +181,7 @@ def test_a_variant_that_never_ends_its_text_fails_though_few_tokens_differ(tmp_p
     models.edit(other / "model.onnx", _never_ending)
     prompts = models.write_samples(tmp_path / "prompts.txt", count=80)
     (found,) = onnxhone.compare(source, other, data=prompts, min_agreement=0.9).comparisons
+    assert found.measurements[0].texts.samples == 80
     assert found.agreement > 0.9 and found.verdict == "fail" and "the end of the text" in found.reason
 
 

@@ -73,9 +73,12 @@ class GenerationJudge(AssemblyJudge):
                 raise OnnxhoneError("there are no held-out samples for --labels", "give --data or --test-data")
             self._labelled = subject.continued(labelled_samples(subject.prompts, options, self.most_held_out))
             self._truths = Transcripts(options, self._labelled)
-        elif len(dataset.held_out) > _FIRST_LOOK:  # Each holds many answers, so these often settle the verdict.
-            reserve = Reserve([sample] for sample in chain(dataset.held_out[_FIRST_LOOK:], all_in(dataset.reserve)))
-            self.dataset = replace(dataset, held_out=dataset.held_out[:_FIRST_LOOK], reserve=reserve)
+        elif len(dataset.held_out) > _FIRST_LOOK and options.check and not subject.run.failure:
+            # Each holds many answers, so a few often settle the verdict. Those that were given for it all count.
+            is_given = options.test_data is not None or not dataset.calibration
+            first = max(self.most_held_out, _FIRST_LOOK) if is_given else _FIRST_LOOK
+            reserve = Reserve([sample] for sample in chain(dataset.held_out[first:], all_in(dataset.reserve)))
+            self.dataset = replace(dataset, held_out=dataset.held_out[:first], reserve=reserve)
 
     def _labels(self) -> None:
         """They are transcripts, for the texts that it writes."""
