@@ -57,9 +57,10 @@ def prompts(folder: str, samples: Path):
             else:
                 yield tokenizer(line, return_tensors="pt")
         return
-    processor = transformers.AutoProcessor.from_pretrained(folder)
+    is_speech = transformers.AutoConfig.from_pretrained(folder).model_type == "whisper"
+    processor = (transformers.AutoProcessor if is_speech else transformers.AutoImageProcessor).from_pretrained(folder)
     for file in sorted(samples.iterdir()):
-        if hasattr(processor, "image_processor"):
+        if not is_speech:
             from PIL import Image
 
             yield processor(images=Image.open(file).convert("RGB"), return_tensors="pt")

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
 from onnxhone.errors import OnnxhoneError
+from onnxhone.model.graph import name_of
 from onnxhone.model.io.load import Source, load
 from onnxhone.model.io.save import Draft
 from onnxhone.model.opsets import opset_of
@@ -19,8 +20,9 @@ from onnxhone.pipeline.judging.judge import Judge
 from onnxhone.pipeline.maker import Candidate, Maker, Wishes
 from onnxhone.pipeline.outputs.outlet import Drafts, Outlet
 from onnxhone.pipeline.results import VariantResult
-from onnxhone.precision.planning import Quantized
+from onnxhone.precision.planning import Quantized, Request
 from onnxhone.precision.variants import VARIANTS, Variant
+from onnxhone.samples.decoding import cache_slot
 from onnxhone.samples.feeds import Feed
 from onnxhone.targets import releases
 from onnxhone.targets.target import Feature
@@ -45,6 +47,12 @@ class _PartMaker(Maker):
     def _checked_feeds(self) -> list[Feed]:
         """The whole has taken the samples already."""
         return [sample.read() for sample in self.subject.dataset.calibration[:1] if not self.subject.run.failure]
+
+    def request(self, variant: Variant, wishes: Wishes, aim: float) -> Request:
+        """No application reads a cache, and what is wrong in it shows in the logits."""
+        usual, outputs = super().request(variant, wishes, aim), self.subject.model.graph.outputs
+        read = [role for role in usual.roles if all(cache_slot(name_of(outputs[at])) is None for at in role.outputs)]
+        return replace(usual, roles=read)
 
 
 def _wishes_of(part: str, wishes: Wishes) -> Wishes:
